@@ -1,0 +1,1 @@
+"""What the paper borrows: the pretrained networks, and the layers that they share."""

@@ -1,0 +1,1 @@
+"""Everything between files, simulators and tensors."""
