@@ -66,7 +66,7 @@ def standardise(score: Tensor, valid: Tensor) -> Tensor:  # (B, M), (B, M) -> (B
     count = valid.sum(dim=1, keepdim=True).clamp_min(1)
     centred = (score - (score * valid).sum(dim=1, keepdim=True) / count) * valid
     variance = centred.square().sum(dim=1, keepdim=True) / count
-    return centred / variance.clamp_min(EPS**2).sqrt()  # clamp before the root, whose slope at 0 is infinite
+    return centred / variance.sqrt().clamp_min(EPS)
 
 
 class RetrievalLayer(nn.Module):
@@ -82,9 +82,9 @@ class RetrievalLayer(nn.Module):
     def forward(self, x: Tensor, entries: Tensor, slots: Tensor, bias: Tensor) -> Tensor:
         q = split_heads(self.q_proj(self.query_norm(x)), self.heads)
         # Project each entry once, and only then deal it out to the banks that hold it: (E, N, D) -> (B, M * N, D).
-        entries = self.entry_norm(entries)
-        k = split_heads(self.k_proj(entries)[slots].flatten(1, 2), self.heads)
-        v = split_heads(self.v_proj(entries)[slots].flatten(1, 2), self.heads)
+        entries, rows = self.entry_norm(entries), slots.flatten().clamp_min(0)  # the bias hides what EMPTY slots get
+        k, v = (projection(entries).index_select(0, rows) for projection in (self.k_proj, self.v_proj))
+        k, v = (split_heads(part.view(len(x), -1, x.shape[2]), self.heads) for part in (k, v))
         # Paper: one softmax over all tokens n of all entries j, of q . k_jn / sqrt(d) + beta * s_j.
         return x + self.o_proj(attention(q, k, v, bias.to(q.dtype)))
 
@@ -96,8 +96,12 @@ class Memory(nn.Module):
         self.layers = nn.ModuleList(RetrievalLayer(width, config.heads) for _ in range(config.depth))
         self.gate = nn.Linear(2 * width, width)
 
+    @torch.no_grad()
     def bias(self, now: Tensor, entries: Tensor, slots: Tensor) -> Tensor:  # -> (B, M)
-        """What each entry adds to the attention logits of its tokens. Ours: computed in float32."""
+        """What each entry adds to the attention logits of its tokens.
+
+        Ours: in float32, and with no gradient. It is a fixed rule, and dividing by a small std would magnify one.
+        """
         valid = slots != EMPTY
         score = relevant_and_new(now.float().mean(dim=1), entries.float().mean(dim=1)[slots])
         bias = self.config.beta * standardise(score, valid) / self.config.tau

@@ -15,7 +15,7 @@ STAMP = {"format": "stvla-results", "version": 1}
 
 
 def wilson_interval(successes: int, episodes: int) -> tuple[float, float]:
-    """The 95% interval for a success rate. Unlike rate +- 2 standard errors, it stays honest at 0 or 10 of 10."""
+    """The 95% interval for a success rate. Unlike rate +- 2 standard errors, it stays honest at 10 of 10."""
     z = 1.959964
     centre = (successes + z**2 / 2) / (episodes + z**2)
     half = z * math.sqrt(successes * (episodes - successes) / episodes + z**2 / 4) / (episodes + z**2)

@@ -74,8 +74,9 @@ class Workers:
             except Exception as error:  # an exception in the worker, or its death
                 job = self.jobs[worker]
                 raise UserError(
-                    f"the simulator crashed in episode {job.episode} of {job.task.name}: {error!r}. That episode "
-                    "is not counted, and the finished ones are kept. Run the same command again to continue."
+                    f"the simulator crashed in episode {job.episode} of {job.task.name} ({type(error).__name__}: "
+                    f"{error}). That episode is not counted, and the finished ones are kept. To continue, run the "
+                    "same command again."
                 ) from error
             yield worker, result
 
