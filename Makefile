@@ -4,7 +4,10 @@ EXTRAS ?= dev
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(EXTRAS)
 
-.PHONY: install test lint
+.PHONY: quickstart install test lint
+
+quickstart: install
+	$(BIN)/python train.py
 
 install: $(INSTALLED)
 

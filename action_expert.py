@@ -30,6 +30,7 @@ class ExpertConfig(GemmaConfig):  # the depth and the head size must be Gemma's,
     action_dim: int = 32  # pi0.5 pads every robot's actions with zeros to this width
     horizon: int = 10  # actions per chunk. No weight depends on it.
     steps: int = 10  # Euler steps from noise to actions
+    time_skew: float = 1.5  # pi0.5: training draws t from Beta(1.5, 1)
 
 
 class Prefix(NamedTuple):
@@ -53,9 +54,9 @@ def time_embedding(time: Tensor, width: int) -> Tensor:  # (B,) -> (B, D)
     return torch.cat([angles.sin(), angles.cos()], dim=-1).float()
 
 
-def draw_time(count: int, device: torch.device) -> Tensor:
-    """pi0.5: t ~ Beta(1.5, 1), which is U^(2/3). It favours the noisy end, where the chunk's outline is settled."""
-    return 0.001 + 0.999 * torch.rand(count, device=device) ** (2 / 3)
+def draw_time(count: int, skew: float, device: torch.device) -> Tensor:
+    """t ~ Beta(skew, 1), which is U^(1/skew). It favours the noisy end, where only the observation tells the chunk."""
+    return 0.001 + 0.999 * torch.rand(count, device=device) ** (1 / skew)
 
 
 class AdaRMSNorm(nn.Module):

@@ -13,9 +13,10 @@ import importlib.metadata
 import io
 import logging
 import os
+import pkgutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any
@@ -41,9 +42,18 @@ class Env(gym.Env):
 
     depth: np.ndarray  # metres from the head camera, at the last `observe`. A training target, never a policy's input.
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, cameras: Iterable[str], pixels: int, state_dim: int, action_dim: int) -> None:
         self.task = task
         self.steps = 0
+        self.won = False  # whether the goal held after the last action
+        self.lost = False  # `move` sets this when the episode can no longer be won
+        self.seen: list[Observation] = []  # this episode's decisions, for its video
+        self.action_space = gym.spaces.Box(-1, 1, (action_dim,), np.float32)
+        self.observation_space = gym.spaces.Dict(
+            images=gym.spaces.Dict({name: gym.spaces.Box(0, 255, (pixels, pixels, 3), np.uint8) for name in cameras}),
+            state=gym.spaces.Box(-np.inf, np.inf, (state_dim,), np.float32),
+            instruction=gym.spaces.Text(len(task.instruction), charset=task.instruction),
+        )
 
     @staticmethod
     def prepare() -> dict[str, str]:
@@ -68,19 +78,30 @@ class Env(gym.Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
         """Evaluation passes options={"episode": i}. Demonstrations do not, so they never see its start states."""
         super().reset(seed=seed)
-        self.steps = 0
+        self.steps, self.won, self.lost = 0, False, False
         self.start((options or {}).get("episode"))
-        return self.observe(), {}
+        self.seen = [self.observe()]
+        return self.seen[-1], {}
+
+    def execute(self, action: np.ndarray) -> None:
+        """One action, counted but not rendered."""
+        self.steps += 1
+        self.won = self.move(action)
 
     def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
-        """Execute one action (A,) or several (n, A). The episode ends at its first success or at the step limit."""
-        success = False
+        """Execute one action (A,) or several (n, A), but stop at a success, a loss or the step limit."""
         for single in np.atleast_2d(action)[: self.task.max_steps - self.steps]:
-            self.steps += 1
-            if success := self.move(single):
+            self.execute(single)
+            if self.won or self.lost:
                 break
-        out_of_time = not success and self.steps >= self.task.max_steps
-        return self.observe(), float(success), success, out_of_time, {"success": success, "steps": self.steps}
+        self.seen.append(self.observe())
+        ended = self.won or self.lost
+        out_of_time = not ended and self.steps >= self.task.max_steps
+        return self.seen[-1], float(self.won), ended, out_of_time, {"success": self.won, "steps": self.steps}
+
+    def video(self) -> Sequence[np.ndarray]:
+        """The episode so far, in frames evenly spaced in time. By default: each decision's cameras, side by side."""
+        return [np.hstack(list(observation["images"].values())) for observation in self.seen]
 
 
 # ------------------------------------------------------------------------------------------------------------ LIBERO
@@ -183,7 +204,7 @@ class Libero(Env):
         ]
 
     def __init__(self, task: Task) -> None:
-        super().__init__(task)
+        super().__init__(task, LIBERO_CAMERAS, LIBERO_PIXELS, state_dim=8, action_dim=7)
         suite = libero_suite(task.suite)
         index = suite.get_task_names().index(task.name)
         self.start_states = suite.get_task_init_states(index)
@@ -198,13 +219,6 @@ class Libero(Env):
                 ignore_done=True,  # we count the steps ourselves
             )
         self.world = self.wrapper.env
-        picture = gym.spaces.Box(0, 255, (LIBERO_PIXELS, LIBERO_PIXELS, 3), np.uint8)
-        self.action_space = gym.spaces.Box(-1, 1, (7,), np.float32)
-        self.observation_space = gym.spaces.Dict(
-            images=gym.spaces.Dict({camera: picture for camera in LIBERO_CAMERAS}),
-            state=gym.spaces.Box(-np.inf, np.inf, (8,), np.float32),
-            instruction=gym.spaces.Text(len(task.instruction), charset=task.instruction),
-        )
 
     def start(self, episode: int | None) -> None:
         from robosuite.utils.errors import RandomizationError
@@ -263,13 +277,19 @@ class Libero(Env):
 
 @dataclass(frozen=True)
 class Benchmark:
-    env: type[Env]
+    simulator: str  # its `Env`, as "module:Class", which is imported only when it is asked for
     stride: int  # environment steps from one decision to the next
     horizon: int  # actions that a decision predicts; the first `stride` of them are executed
     fps: int  # environment steps per second
-    trials: int  # start states per task in the published protocol
-    scripted: tuple[str, ...]  # the suites or tasks that `collect.py` can demonstrate
+    trials: int  # episodes per task in the benchmark's protocol
+    quick_trials: int  # the default for `tiny`, whose users are mostly on a laptop
     protocol: str  # recorded with every result
+    start_states: int | None = None  # per task, if the benchmark has a fixed list of them
+    envs_per_worker: int = 1  # many, if an environment is so cheap that the policy would be the slow part
+
+    @property
+    def env(self) -> type[Env]:
+        return pkgutil.resolve_name(self.simulator)
 
     def select(self, names: Sequence[str]) -> list[Task]:
         """The tasks that these task or suite names stand for, in the benchmark's order."""
@@ -287,15 +307,26 @@ class Benchmark:
 
 
 BENCHMARKS = {
+    "tabletop": Benchmark(
+        "tabletop:Tabletop",
+        stride=4,
+        horizon=4,
+        fps=8,
+        trials=200,
+        quick_trials=200,
+        protocol="starts drawn from the seed; the first thing touched, or the first release over the red block, counts",
+        envs_per_worker=32,
+    ),
     "libero": Benchmark(
-        Libero,
+        "envs:Libero",
         stride=5,
         horizon=10,
         fps=20,
         trials=50,
-        scripted=("libero_object",),
+        quick_trials=10,
         protocol=f"openpi: official start state i for episode i, {LIBERO_WAIT} idle steps, "
         f"{LIBERO_PIXELS} px frames turned by 180 degrees, success at any step",
+        start_states=50,
     ),
 }
 

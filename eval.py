@@ -2,8 +2,8 @@
 
     python eval.py --ckpt runs/libero-tiny-1
 
-Worker processes run the environments. This process holds the policy, with one memory per worker, and answers all the
-workers that are waiting in one batch. Run the same command again to continue after an interruption.
+Worker processes run the environments. This process holds the policy, with one memory per environment, and answers
+all that are waiting in one batch. Run the same command again to continue after an interruption.
 """
 
 from collections.abc import Sequence
@@ -25,8 +25,6 @@ from pipeline.policy import Policy
 from pipeline.results import Results
 from pipeline.workers import Job, Workers
 
-QUICK_TRIALS = 10  # episodes per task for `tiny`, whose users are mostly on a laptop
-
 
 @dataclass(frozen=True)
 class Options:
@@ -39,7 +37,7 @@ class Options:
     tasks: tuple[str, ...] = ()
     """Task or suite names. Default: those that it was trained on."""
     episodes: int | None = None
-    """Per task. Default: 10 for tiny, and the benchmark's own number for paper."""
+    """Per task. Default: the benchmark's own number, but 10 for tiny on LIBERO."""
     seed: int = 7
     """With the task and the episode number, this sets the scene and the policy's noise."""
     workers: int | None = None
@@ -48,67 +46,85 @@ class Options:
     """Default: CKPT/eval-BENCH-seedSEED."""
     blank_images: bool = False
     """A control: the policy gets black pictures. What it still solves needs no vision."""
+    blank_memory: bool = False
+    """A control: the bank is emptied before each decision."""
 
 
-# These two run in a worker. Each returns an observation and, once the episode is over, its outcome.
+# These three run in a worker.
 
 
-def begin(env: Env, episode: int, seed: int) -> tuple[Observation, None]:
-    return env.reset(seed=seed, options={"episode": episode})[0], None
+def begin(env: Env, job: Job, seed: int) -> tuple[Observation, None]:
+    return env.reset(seed=job.seed("evaluation", seed), options={"episode": job.episode})[0], None
 
 
 def advance(env: Env, actions: np.ndarray) -> tuple[Observation, dict[str, Any] | None]:
+    """The next observation and, if the episode is over, its outcome."""
     observation, _, terminated, truncated, info = env.step(actions)
     return observation, info if terminated or truncated else None
 
 
-def blanked(observation: Observation) -> Observation:
-    return observation | {"images": {camera: np.zeros_like(image) for camera, image in observation["images"].items()}}
+def film(env: Env, fps: int, path: Path) -> tuple[None, None]:
+    frames = env.video()
+    write_video(frames, Fraction(fps, round(env.steps / (len(frames) - 1))), path)  # plays in real time
+    return None, None
+
+
+def decide(policy: Policy, observations: dict[int, Observation], options: Options) -> dict[int, np.ndarray]:
+    """The actions to execute in each slot, under whichever controls are switched on."""
+    for slot, observation in observations.items():
+        if options.blank_images:
+            black = {camera: np.zeros_like(image) for camera, image in observation["images"].items()}
+            observations[slot] = observation | {"images": black}
+        if options.blank_memory:
+            policy.forget(slot)
+    return {slot: chunk[: policy.stride] for slot, chunk in policy.act_batch(observations).items()}
 
 
 def roll_out(policy: Policy, bench: Benchmark, jobs: Sequence[Job], results: Results, options: Options) -> None:
     """Run the episodes that `results` does not have yet. Keep a video of the first success and of the first failure."""
     todo = [job for job in jobs if not results.has(job)]
-    films: dict[int, list[np.ndarray]] = {}  # each running episode so far: one frame per decision, cameras side by side
+    filmed = {path.name.partition("-")[0] for path in results.folder.glob("*.mp4")}
     bar = tqdm(total=len(jobs), initial=len(jobs) - len(todo), desc="episodes", smoothing=0)
-    with bar, Workers(bench.env, todo, options.workers) as workers:
+    with bar, Workers(bench, todo, options.workers) as workers:
         while workers.busy:
-            for worker, job in workers.assign():
-                policy.reset(worker, seed=job.seed("noise", options.seed))
-                workers.call(worker, begin, job.episode, job.seed("evaluation", options.seed))
-                films[worker] = []
+            for slot, job in workers.assign():
+                policy.reset(slot, seed=job.seed("noise", options.seed))
+                workers.call(slot, begin, job, options.seed)
 
             waiting = {}
-            for worker, (observation, outcome) in workers.ready():
-                films[worker].append(np.hstack(list(observation["images"].values())))
-                if outcome is None:
-                    waiting[worker] = blanked(observation) if options.blank_images else observation
-                    continue
-                job, kind = workers.jobs[worker], "success" if outcome["success"] else "failure"
-                if not any(results.folder.glob(f"{kind}-*.mp4")):
-                    video = results.folder / f"{kind}-{job.task.name}-{job.episode}.mp4"
-                    write_video(films[worker], Fraction(bench.fps, policy.stride), video)
-                results.add(job, outcome["success"], outcome["steps"])
-                bar.update()
+            for slot, (observation, outcome) in workers.ready():
+                if outcome is not None:
+                    job, kind = workers.jobs[slot], "success" if outcome["success"] else "failure"
+                    results.add(job, outcome["success"], outcome["steps"])
+                    bar.update()
+                    if kind not in filmed:
+                        filmed.add(kind)
+                        workers.call(
+                            slot, film, bench.fps, results.folder / f"{kind}-{job.task.name}-{job.episode}.mp4"
+                        )
+                elif observation is not None:
+                    waiting[slot] = observation
 
             if waiting:
-                for worker, actions in policy.act_batch(waiting).items():
-                    workers.call(worker, advance, actions[: policy.stride])
+                for slot, actions in decide(policy, waiting, options).items():
+                    workers.call(slot, advance, actions)
 
 
-@short_errors()
-def main(argv: Sequence[str] | None = None) -> None:
-    options = tyro.cli(Options, args=argv, config=(tyro.conf.FlagCreatePairsOff,))
+def evaluate(options: Options) -> Results:
     at_least(1, episodes=options.episodes, workers=options.workers)
     checkpoint = Checkpoint.load(options.ckpt)
     training, config = checkpoint.training, checkpoint.model.config
     name, tiny = options.bench or training["bench"], training["preset"] == "tiny"
     bench = benchmark(name)
+    if options.blank_memory and not config.memory:
+        raise UserError("--blank-memory has no effect, as this checkpoint has no memory. Leave it out.")
+    if options.bench and options.bench != training["bench"]:
+        raise UserError(f"this checkpoint drives the robot of {training['bench']}. Train one with --bench {name}.")
 
     tasks = bench.select(options.tasks or training["tasks"])
-    episodes = options.episodes or (min(QUICK_TRIALS, bench.trials) if tiny else bench.trials)
-    if episodes > bench.trials:
-        raise UserError(f"{name} has {bench.trials} start states per task. Pass --episodes {bench.trials} or fewer.")
+    episodes = options.episodes or (bench.quick_trials if tiny else bench.trials)
+    if bench.start_states and episodes > bench.start_states:
+        raise UserError(f"{name} has {bench.start_states} start states per task. Pass --episodes with at most that.")
     jobs = [Job(task, episode) for task in tasks for episode in range(episodes)]
     unseen = sum(task.name not in training["tasks"] for task in tasks)
     print(f"{name}: {len(tasks)} tasks ({unseen} of them not in training), {episodes} episodes each")
@@ -119,6 +135,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "checkpoint_sha256": fingerprint(options.ckpt),
         "seed": options.seed,
         "blank_images": options.blank_images,
+        "blank_memory": options.blank_memory,
         "protocol": {
             "rules": bench.protocol,
             "stride": checkpoint.preprocessor.stride,
@@ -128,7 +145,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     }
     home = Path(options.ckpt).expanduser()
     home = home if home.is_dir() else Path("runs") / home.name  # a hub id has no folder of its own
-    folder = options.out or home / f"eval-{name}-seed{options.seed}{'-blank' if options.blank_images else ''}"
+    controls = "-blank-images" * options.blank_images + "-blank-memory" * options.blank_memory
+    folder = options.out or home / f"eval-{name}-seed{options.seed}{controls}"
     results = Results(folder, settings)
 
     if tiny:
@@ -136,6 +154,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     roll_out(Policy(checkpoint), bench, jobs, results, options)
     print(results.finish(jobs, options.ckpt))
     print(f"results.json, episodes.jsonl and videos are in {folder}")
+    return results
+
+
+@short_errors()
+def main(argv: Sequence[str] | None = None) -> None:
+    evaluate(tyro.cli(Options, args=argv, config=(tyro.conf.FlagCreatePairsOff,)))
 
 
 if __name__ == "__main__":

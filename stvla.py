@@ -43,9 +43,9 @@ PRESETS = {
     "paper": Config(),
     # The same classes, small enough to train from scratch on two CPU cores.
     "tiny": Config(
-        SigLIPConfig(image_size=64, patch_size=16, width=64, depth=2, heads=2, mlp_dim=128),
+        SigLIPConfig(image_size=64, patch_size=16, width=64, depth=1, heads=2, mlp_dim=128),
         GemmaConfig(width=64, depth=3, heads=2, head_dim=32, mlp_dim=128),
-        ExpertConfig(width=64, depth=3, heads=2, head_dim=32, mlp_dim=128),
+        ExpertConfig(width=64, depth=3, heads=2, head_dim=32, mlp_dim=128, time_skew=3),
         VGGTConfig(
             image_size=(64, 64),
             width=32,
@@ -220,7 +220,7 @@ class STVLA(nn.Module):
         fused, losses = self.perceive_clips(batch)
         prefix = self.prefix(fused, batch.prompt).repeat(draws)
         actions = batch.actions.repeat_interleave(draws, dim=0)
-        time = draw_time(len(actions), actions.device)
+        time = draw_time(len(actions), self.config.expert.time_skew, actions.device)
         total = action = self.expert.loss(prefix, actions, torch.randn_like(actions), time).mean()
         if spatial := self.config.spatial:
             total = action + spatial.recon_weight * losses["recon"] + spatial.kl_weight * losses["kl"]

@@ -1,5 +1,6 @@
 """Train STVLA.
 
+    python train.py                   # the quickstart, on the built-in world
     python train.py --bench libero
 
 Chooses a preset, gets demonstrations, builds the model, trains it on clips, and writes a folder that `eval.py` takes.
@@ -24,6 +25,7 @@ import tyro
 from tqdm import trange
 
 import collect
+import quickstart
 from envs import benchmark
 from pipeline.checkpoint import Checkpoint
 from pipeline.clips import Clips
@@ -36,7 +38,7 @@ from pipeline.preprocess import Normaliser, Preprocessor
 from pipeline.pretrained import load_pi05, load_vggt, locate, read_tensors, read_tokenizer
 from pipeline.prompt import PromptFormat, Tokenizer, Words
 from pipeline.recipes import RECIPES, Recipe, choose_preset
-from pipeline.stand_in import train_stand_in
+from pipeline.scratch import initialise, train_stand_in
 from stvla import PRESETS, STVLA, Config
 
 RELEASED = {  # option: (its default, the file to take from there)
@@ -50,8 +52,8 @@ RELEASED = {  # option: (its default, the file to take from there)
 class Options:
     """Train STVLA, and write a checkpoint that eval.py takes."""
 
-    bench: str
-    """The benchmark: libero."""
+    bench: str = "tabletop"
+    """The benchmark: tabletop, which is built in, or libero."""
     preset: Literal["tiny", "paper"] | None = None
     """Default: paper where the GPU can hold it, tiny elsewhere."""
     tasks: tuple[str, ...] = ()
@@ -133,6 +135,12 @@ def configure(options: Options, preset: str, recipe: Recipe, example: Episode, t
     memory = replace(base.memory, beta=beta, capacity=options.capacity or base.memory.capacity)
     # Pretrained weights fix the widths of the actions and the vocabulary. From scratch, we take just what is needed.
     action_dim = base.expert.action_dim if recipe.pretrained else example.actions.shape[1]
+    if not recipe.pretrained:  # nor do we enlarge small pictures, which would add tokens and no information
+        side = min(base.siglip.image_size, max(example.images(example.cameras[0]).shape[1:3]))
+        side = math.ceil(side / base.siglip.patch_size) * base.siglip.patch_size
+        base = replace(
+            base, siglip=replace(base.siglip, image_size=side), vggt=replace(base.vggt, image_size=(side, side))
+        )
     return replace(
         base,
         expert=replace(base.expert, action_dim=action_dim, horizon=benchmark(options.bench).horizon),
@@ -182,12 +190,11 @@ def fit(model: STVLA, clips: Clips, recipe: Recipe, seed: int, folder: Path) -> 
     return metrics
 
 
-@short_errors()
-def main(argv: Sequence[str] | None = None) -> None:
-    options = tyro.cli(Options, args=argv, config=(tyro.conf.FlagCreatePairsOff,))
-    preset, reason = choose_preset(options.preset)
+def train(options: Options) -> tuple[Path, list[str]]:
+    """Returns the run's folder, and the tasks that it was trained on."""
+    preset, reason = choose_preset(options.preset, options.bench)
     print(f"Preset {preset}: {reason}.", flush=True)
-    recipe = RECIPES[preset]
+    recipe = RECIPES.get(f"{preset}/{options.bench}", RECIPES[preset])
     check(options, recipe)
     recipe = replace(recipe, steps=options.steps or recipe.steps, prompt=options.prompt or recipe.prompt)
     bench = benchmark(options.bench)
@@ -234,9 +241,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         load_pi05(model, read_tensors(files["pi05"]))
         if config.spatial:
             load_vggt(model.vggt, read_tensors(files["vggt"]))
-    elif config.spatial:
-        rng, steps = np.random.default_rng(options.seed), max(recipe.steps // 3, 1)
-        training["stand_in"] = train_stand_in(model.vggt, clips, config.spatial.frames, steps, rng)
+    else:
+        rng = np.random.default_rng(options.seed)
+        initialise(model, clips, rng)
+        if config.spatial:
+            steps = math.ceil(recipe.steps / 4)
+            training["stand_in"] = train_stand_in(model.vggt, clips, config.spatial.frames, steps, rng)
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     frozen = sum(weight.numel() for weight in model.parameters()) - trainable
     print(f"Model: {trainable:,} trainable and {frozen:,} frozen parameters, from {sources or 'scratch'}")
@@ -250,7 +260,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     metrics = fit(model, clips, recipe, options.seed, folder)
     Checkpoint(model, preprocessor, training).save(folder)
     plot_losses(metrics, folder / "loss.png")
-    print(f"Saved the checkpoint, metrics.jsonl and loss.png. Next: python eval.py --ckpt {shlex.quote(str(folder))}")
+    return folder, tasks
+
+
+@short_errors()
+def main(argv: Sequence[str] | None = None) -> None:
+    options = tyro.cli(Options, args=argv, config=(tyro.conf.FlagCreatePairsOff,))
+    folder, tasks = train(options)
+    if options.bench == "tabletop":  # scoring it takes only a minute
+        quickstart.show(folder, tasks, has_memory=not options.no_memory)
+    else:
+        print(
+            f"Saved the checkpoint, metrics.jsonl and loss.png. Next: python eval.py --ckpt {shlex.quote(str(folder))}"
+        )
 
 
 if __name__ == "__main__":

@@ -51,7 +51,6 @@ class SigLIP(nn.Module):
         super().__init__()
         self.patch_embedding = nn.Conv2d(3, config.width, config.patch_size, stride=config.patch_size)
         self.position_embedding = nn.Embedding(config.patches, config.width)
-        nn.init.normal_(self.position_embedding.weight, std=config.width**-0.5)
         self.layers = nn.Sequential(*(SigLIPLayer(config) for _ in range(config.depth)))
         self.post_layernorm = nn.LayerNorm(config.width, eps=1e-6)
 

@@ -7,6 +7,7 @@ tokenizer.model     PaliGemma's tokenizer, for `paper`. The vocabulary of `tiny`
 
 import dataclasses
 import hashlib
+import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,6 +59,7 @@ class Checkpoint(NamedTuple):
             "vocabulary": pre.tokenizer.vocabulary if isinstance(pre.tokenizer, Words) else None,
         }
         write_json(folder / "config.json", STAMP | record)  # last: a folder that has this file is whole
+        shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors lets only the owner read
 
     @classmethod
     def load(cls, source: str | Path) -> "Checkpoint":

@@ -58,7 +58,9 @@ class Clips:
 
     def batch(self, clips: Sequence[Clip]) -> Batch:
         config, stride = self.preprocessor.config, self.preprocessor.stride
-        capacity = config.memory.capacity if config.memory else 0
+        # Slots that are empty for every decision of the batch are left out, as short episodes never fill the bank.
+        latest = max(max(clip.decisions) for clip in clips)
+        capacity = min(config.memory.capacity, max(latest, 1)) if config.memory else 0
         frames = config.spatial.frames if config.spatial else 0
 
         # Number each (clip, decision) when it is first needed. That puts the rows in the order that `Batch` asks for.

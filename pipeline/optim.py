@@ -32,9 +32,13 @@ class Muon(torch.optim.Optimizer):
             for matrix in matrices:
                 momentum = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))
                 updates.append(matrix.grad.lerp(momentum.lerp_(matrix.grad, 0.05), 0.95))  # Nesterov's look-ahead
-            size = 0.2 * max(matrices[0].shape) ** 0.5  # gives entries the size of AdamW's, so the two share one rate
-            for matrix, update in zip(matrices, orthogonalise(torch.stack(updates)), strict=True):
-                matrix.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=group["lr"] * size)
+            size = (
+                0.2 * max(matrices[0].flatten(1).shape) ** 0.5
+            )  # gives entries the size of AdamW's, so the two share one rate
+            for matrix, update in zip(matrices, orthogonalise(torch.stack(updates).flatten(2)), strict=True):
+                matrix.mul_(1 - group["lr"] * group["weight_decay"]).sub_(
+                    update.view_as(matrix), alpha=group["lr"] * size
+                )
 
 
 def orthogonalise(x: Tensor) -> Tensor:  # (count, rows, columns): U S V^T -> about U V^T
@@ -52,9 +56,9 @@ class Descent:
 
     def __init__(self, model: nn.Module, muon: bool, weight_decay: float) -> None:
         self.weights = [weight for weight in model.parameters() if weight.requires_grad]
-        # Muon suits the hidden matrices. Tables, biases, norms and the thin layers at either end stay with AdamW.
-        linear = [layer.weight for layer in model.modules() if isinstance(layer, nn.Linear)]
-        hidden = [weight for weight in linear if muon and weight.requires_grad and min(weight.shape) >= 32]
+        # Muon suits wide matrices. Tables, biases, norms and the thin layers at either end stay with AdamW.
+        linear = [layer.weight for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+        hidden = [weight for weight in linear if muon and weight.requires_grad and min(weight.flatten(1).shape) >= 32]
         others = [weight for weight in self.weights if not any(weight is matrix for matrix in hidden)]
         self.optimisers: list[torch.optim.Optimizer] = [
             torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=weight_decay, fused=True)

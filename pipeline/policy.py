@@ -37,6 +37,11 @@ class Policy:
         for key in {0, *self.rows} if row is None else {row}:
             self.rows[key] = self.model.initial_state(), torch.Generator().manual_seed(seed)
 
+    def forget(self, row: Hashable = 0) -> None:
+        """Empty a running episode's bank, to see what the policy does without it."""
+        state, generator = self.rows[row]
+        self.rows[row] = state._replace(bank=self.model.initial_state().bank), generator
+
     def act(self, observation: Observation) -> np.ndarray:
         """One decision: a chunk of actions (horizon, action width), in the robot's own units."""
         return self.act_batch({0: observation})[0]

@@ -1,7 +1,7 @@
 """How each preset is trained, and which preset suits this machine."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -48,7 +48,7 @@ RECIPES = {
     "tiny": Recipe(
         pretrained=False,
         prompt="token",
-        steps=3000,
+        steps=2400,
         clips=6,
         passes=1,
         draws=4,
@@ -58,12 +58,16 @@ RECIPES = {
         weight_decay=0.05,
     ),
 }
+# Episodes of the built-in world are short, and each holds only one choice, so a batch needs many more of them.
+RECIPES["tiny/tabletop"] = replace(RECIPES["tiny"], steps=1300, clips=16, draws=2, peak_rate=2e-3, cooldown=0.5)
 
 
-def choose_preset(asked: str | None) -> tuple[str, str]:
+def choose_preset(asked: str | None, bench: str) -> tuple[str, str]:
     """The preset to train, and the reason."""
     if asked:
         return asked, "you asked for it"
+    if bench == "tabletop":
+        return "tiny", "the built-in world needs no more"
     if "TORCHELASTIC_RUN_ID" in os.environ:
         return "paper", "this was started by torchrun"
     if not torch.cuda.is_available():

@@ -29,7 +29,7 @@ def score(outcomes: Sequence[bool]) -> dict[str, Any]:
 
 
 class Results:
-    """Opens the log in `folder`, or starts one. Its first line holds the settings that every later line was run with."""
+    """Opens the log in `folder`, or starts one. Its first line holds the settings that the others were run with."""
 
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
         self.folder, self.settings, self.log = folder, settings, folder / "episodes.jsonl"
