@@ -2,27 +2,26 @@
 PYTHON ?= python3
 EXTRAS ?= dev
 BIN := .venv/bin
-INSTALLED := .venv/installed-$(EXTRAS)
 
-.PHONY: quickstart install test lint
+.PHONY: quickstart test lint
 
-quickstart: install
+quickstart: .venv/core
 	$(BIN)/python train.py
 
-install: $(INSTALLED)
-
-test: install
+test: .venv/with-$(EXTRAS)
 	$(BIN)/python -m pytest
 
-lint: install
+lint: .venv/with-$(EXTRAS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-$(BIN)/python:
+.venv/core: pyproject.toml requirements.txt
 	$(PYTHON) -m venv .venv
-
-$(INSTALLED): pyproject.toml requirements.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pip install --quiet -e .
+	touch $@
+
+.venv/with-$(EXTRAS): .venv/core
 	$(BIN)/python -m pip install --quiet -e ".[$(EXTRAS)]"
 	touch $@

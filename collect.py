@@ -35,7 +35,7 @@ class Options:
     episodes: int | None = None
     """Demonstrations per task. Default: as many as train.py uses."""
     workers: int | None = None
-    """Simulator processes. Default: one per core, at most 16."""
+    """Simulator processes. Default: one per core, but at most 4."""
     out: Path = Path("demos")
     """The files go to OUT/BENCH/TASK/NUMBER.npz."""
 

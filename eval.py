@@ -41,7 +41,7 @@ class Options:
     seed: int = 7
     """With the task and the episode number, this sets the scene and the policy's noise."""
     workers: int | None = None
-    """Simulator processes. Default: one per core, at most 16."""
+    """Simulator processes. Default: one per core, but at most 4."""
     out: Path | None = None
     """Default: CKPT/eval-BENCH-seedSEED."""
     blank_images: bool = False

@@ -126,6 +126,15 @@ def get_episodes(options: Options) -> list[Episode]:
     return episodes
 
 
+def with_depth(clips: Clips) -> Clips:
+    """What the geometry stand-in learns from: these data if they have depth, and otherwise the built-in world."""
+    if all(episode.has_depth for episode in clips.episodes):
+        return clips
+    print("These data have no depth, so the geometry stand-in learns from the built-in world.")
+    episodes = get_episodes(Options("tabletop"))
+    return Clips(episodes, replace(clips.preprocessor, cameras=episodes[0].cameras), clips.length)
+
+
 def configure(options: Options, preset: str, recipe: Recipe, example: Episode, tokenizer: Tokenizer) -> Config:
     """The preset's sizes, fitted to the robot and changed by the ablation options."""
     base = PRESETS[preset]
@@ -179,9 +188,7 @@ def fit(model: STVLA, clips: Clips, recipe: Recipe, seed: int, folder: Path) -> 
                 for name, value in losses.items():
                     line[name] = line.get(name, 0) + value.item() / recipe.passes
             if not math.isfinite(line["loss"]):
-                raise UserError(
-                    f"the loss became {line['loss']} at step {step}. Check the data, or try another --seed."
-                )
+                raise UserError(f"the loss became {line['loss']} at step {step}. Check the data, or change --seed.")
             descent.step(recipe.rate(step))
 
             metrics.append(line | {"rate": recipe.rate(step), "seconds": round(time.monotonic() - start, 2)})
@@ -229,14 +236,16 @@ def train(options: Options) -> tuple[Path, list[str]]:
     torch.manual_seed(options.seed)
     with best_device():
         model = STVLA(config)
-    training: dict[str, Any] = {
+    training: dict[str, Any] = {  # the checkpoint's record of where it came from
         "bench": options.bench,
         "tasks": tasks,
+        "demonstrations": len(episodes),
         "preset": preset,
+        "weights": sources,
+        "recipe": dataclasses.asdict(recipe),
         "seed": options.seed,
         "clip": options.clip,
     }
-    training |= {"demonstrations": len(episodes), "recipe": dataclasses.asdict(recipe), "weights": sources}
     if recipe.pretrained:
         load_pi05(model, read_tensors(files["pi05"]))
         if config.spatial:
@@ -246,7 +255,7 @@ def train(options: Options) -> tuple[Path, list[str]]:
         initialise(model, clips, rng)
         if config.spatial:
             steps = math.ceil(recipe.steps / 4)
-            training["stand_in"] = train_stand_in(model.vggt, clips, config.spatial.frames, steps, rng)
+            training["stand_in"] = train_stand_in(model.vggt, with_depth(clips), config.spatial.frames, steps, rng)
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     frozen = sum(weight.numel() for weight in model.parameters()) - trainable
     print(f"Model: {trainable:,} trainable and {frozen:,} frozen parameters, from {sources or 'scratch'}")
@@ -270,9 +279,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if options.bench == "tabletop":  # scoring it takes only a minute
         quickstart.show(folder, tasks, has_memory=not options.no_memory)
     else:
-        print(
-            f"Saved the checkpoint, metrics.jsonl and loss.png. Next: python eval.py --ckpt {shlex.quote(str(folder))}"
-        )
+        print(f"Saved the checkpoint and loss.png. Next: python eval.py --ckpt {shlex.quote(str(folder))}")
 
 
 if __name__ == "__main__":

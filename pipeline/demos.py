@@ -7,7 +7,7 @@ Pictures are kept losslessly at the simulator's size, so training sees exactly w
     actions          (steps, A) float32
     states           (decisions, P) float32; decision d is observed just before action d * stride
     images/<camera>  (decisions, height, width, 3) uint8; the first camera is the head camera
-    depth            (decisions, height, width) float16, metres from the head camera
+    depth            (decisions, height, width) float16, metres from the head camera; optional
 """
 
 import json
@@ -39,6 +39,7 @@ class Episode:
     cameras: tuple[str, ...]
     actions: np.ndarray
     states: np.ndarray
+    has_depth: bool
 
     def __len__(self) -> int:
         return len(self.states)  # in decisions
@@ -63,7 +64,8 @@ def read_episode(path: Path) -> Episode:
         meta = parse_record(str(file["meta"]), path, STAMP)
         cameras = tuple(name.removeprefix("images/") for name in file.files if name.startswith("images/"))
         labels = {key: meta[key] for key in ("bench", "task", "instruction", "stride")}
-        episode = Episode(path, cameras=cameras, actions=file["actions"], states=file["states"], **labels)
+        arrays = {key: file[key] for key in ("actions", "states")}
+        episode = Episode(path, cameras=cameras, has_depth="depth" in file.files, **labels, **arrays)
     if not (np.isfinite(episode.actions).all() and np.isfinite(episode.states).all()):
         raise UserError(f"{path} has NaN or infinite actions or states. Delete it, and collect it again.")
     return episode

@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 from envs import Benchmark, Env, Task
 from pipeline.errors import UserError
 
+MAX_PROCESSES = 4  # by default. A LIBERO process takes over 2 GB, so one per core would swamp a laptop.
+
 
 class Job(NamedTuple):
     task: Task
@@ -40,7 +42,7 @@ class Workers:
         self.calls: dict[int, Future] = {}  # what each slot is doing now
         # Pools of one process each, so that all calls of an episode reach the process that holds its scene.
         # Spawned, because OpenGL and CUDA do not survive a fork.
-        processes = min(processes or min(os.cpu_count() or 1, 16), len(jobs))
+        processes = min(processes or min(os.cpu_count() or 1, MAX_PROCESSES), len(jobs))
         spawn = multiprocessing.get_context("spawn")
         self.pools = [ProcessPoolExecutor(1, spawn, _start_worker) for _ in range(processes)]
 

@@ -51,13 +51,15 @@ def random_checkpoint(prompt_format="token", **changes):
     return Checkpoint(shake(STVLA(config)).eval(), preprocessor, training)
 
 
-def random_episode(path, decisions, seed=0, task="near", steady=False):
+def random_episode(path, decisions, seed=0, task="near", steady=False, depth=True):
     rng = np.random.default_rng(seed)
     arrays = {
         "actions": rng.uniform(-1, 1, (5 * decisions - 2, 7)).astype(np.float32),
         "states": rng.normal(size=(decisions, 8)).astype(np.float32),
         "depth": rng.uniform(0.5, 2, (decisions, 12, 16)).astype(np.float16),
     }
+    if not depth:
+        del arrays["depth"]
     if steady:  # one action for all of a decision's steps, which is quicker to learn
         arrays["actions"] = arrays["actions"][np.arange(5 * decisions - 2) // 5]
     for camera in CAMERAS:
@@ -105,6 +107,9 @@ class Toy(Env):
     def tasks():
         return [Task("near", "easy", INSTRUCTIONS[0], 60), Task("far", "hard", INSTRUCTIONS[1], 23)]
 
+    def __init__(self, task):
+        super().__init__(task, CAMERAS, 16, state_dim=8, action_dim=7)
+
     def start(self, episode):
         self.fault = os.environ.get("TOY_FAULT") if (self.task.name, episode) == ("far", 2) else None
         self.travelled = np.zeros(7)
@@ -125,4 +130,4 @@ class Toy(Env):
         return {"images": images, "state": state, "instruction": self.task.instruction}
 
 
-TOY = Benchmark(Toy, stride=5, horizon=10, fps=20, trials=6, scripted=(), protocol="toy")
+TOY = Benchmark("helpers:Toy", stride=5, horizon=10, fps=20, trials=6, quick_trials=6, protocol="toy", start_states=6)

@@ -1,6 +1,7 @@
 """eval.py on a toy simulator: what it records, what outcomes depend on, and how it stops and continues."""
 
 import json
+from dataclasses import replace
 
 import av
 import numpy as np
@@ -42,8 +43,9 @@ def by_hand(checkpoint, episodes, seed=7, see=lambda observation: observation):
     return sorted(outcomes)
 
 
-def test_a_default_evaluation(run, tmp_path, capsys):
-    run("--workers", 3)
+def test_a_default_evaluation(run, tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(envs.BENCHMARKS, "toy", replace(TOY, envs_per_worker=2))
+    run("--workers", 2)
     folder = tmp_path / "run" / "eval-toy-seed7"
     assert logged(folder) == by_hand(tmp_path / "run", 6)
     assert {steps for task, _, _, steps in logged(folder) if task == "far"} == {23}  # the limit holds within a chunk
@@ -66,7 +68,7 @@ def test_blank_images_and_seed_are_what_they_say(run, tmp_path):
         return observation | {"images": dict.fromkeys(observation["images"], np.zeros((1, 1, 3), np.uint8))}
 
     run("--workers", 1, "--seed", 1, "--blank-images")
-    outcomes = logged(tmp_path / "run" / "eval-toy-seed1-blank")
+    outcomes = logged(tmp_path / "run" / "eval-toy-seed1-blank-images")
     assert outcomes == by_hand(tmp_path / "run", 6, seed=1, see=dark)
     assert outcomes != by_hand(tmp_path / "run", 6, seed=1) and outcomes != by_hand(tmp_path / "run", 6, see=dark)
 

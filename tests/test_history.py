@@ -112,6 +112,16 @@ def test_batched_and_single_rollouts_agree_when_episodes_end_at_different_times(
     np.testing.assert_allclose(np.concatenate(together), np.concatenate(alone), atol=1e-4)
 
 
+def test_forgetting_empties_the_bank_and_nothing_else(tmp_path):
+    checkpoint, seen = random_checkpoint(), observations(random_episode(tmp_path / "a.npz", 5))
+    forgetful, without = Policy(checkpoint, "cpu"), Policy(random_checkpoint(memory=None), "cpu")
+    without.model.load_state_dict(checkpoint.model.state_dict(), strict=False)
+    forgetful.reset()
+    for observation in seen:
+        forgetful.forget()
+        np.testing.assert_array_equal(forgetful.act(observation), without.act(observation))
+
+
 @pytest.mark.parametrize("row", [0, "other"])
 def test_a_reset_leaves_nothing_behind(row, tmp_path):
     checkpoint = random_checkpoint()

@@ -78,7 +78,7 @@ def test_flow_matching_by_hand():
 
 
 def test_time_is_beta_distributed():
-    time = draw_time(100_000, torch.device("cpu"))
+    time = draw_time(100_000, ExpertConfig().time_skew, torch.device("cpu"))
     assert time.min() >= 0.001 and time.max() <= 1
     for t in (0.1, 0.5, 0.9):
         assert abs((time < t).float().mean() - ((t - 0.001) / 0.999) ** 1.5) < 0.005
@@ -91,7 +91,7 @@ def test_total_loss_weighs_its_parts(checkpoint, batch):
 
 
 def test_each_noise_draw_meets_its_own_observation_and_actions(checkpoint, batch, monkeypatch):
-    monkeypatch.setattr("stvla.draw_time", lambda count, _: torch.full((count,), 0.7))
+    monkeypatch.setattr("stvla.draw_time", lambda count, *_: torch.full((count,), 0.7))
     monkeypatch.setattr(torch, "randn_like", torch.ones_like)
     assert_close(checkpoint.model(batch, draws=3)["loss"], checkpoint.model(batch, draws=1)["loss"])
 

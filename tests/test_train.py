@@ -19,10 +19,11 @@ import train
 from pipeline.checkpoint import Checkpoint
 from pipeline.clips import Clips
 from pipeline.demos import read_episode, write_episode
+from pipeline.experts import EXPERTS
 from pipeline.optim import Muon, orthogonalise
 from pipeline.policy import Policy
 from pipeline.recipes import RECIPES, choose_preset
-from pipeline.stand_in import train_stand_in
+from pipeline.scratch import train_stand_in
 
 
 @pytest.fixture
@@ -91,7 +92,7 @@ def test_ablations_reach_the_checkpoint(episodes, arguments, holds):
         ("--pi05 somewhere", "--pi05 has no effect with the tiny preset"),
         ("--capacity 0", "--capacity must be a number of at least 1"),
         ("--beta nan", "--beta must be a number"),
-        ("--bench liberoo", "one of: libero"),
+        ("--bench liberoo", "one of: tabletop, libero"),
         ("--tasks nearr", "Did you mean near"),
         ("--data nowhere", "nowhere holds no demonstrations"),
         ("--bench libero", "shows toy"),
@@ -102,6 +103,14 @@ def test_mistakes_get_one_message_and_no_run_folder(episodes, arguments, message
     with pytest.raises(SystemExit, match=f"^error: .*{message}"):
         run(*arguments.split())
     assert not Path("runs").exists()
+
+
+def test_without_depth_the_stand_in_learns_from_the_built_in_world(episodes, monkeypatch):
+    monkeypatch.setitem(EXPERTS, "tabletop", replace(EXPERTS["tabletop"], episodes={"stack": 1}))
+    random_episode(episodes[0].path, 3, depth=False)
+    run("--out", "run")
+    assert Path("demos/tabletop/stack/0000.npz").exists()
+    assert Checkpoint.load("run").training["stand_in"]["average_map_error"] < 0.2  # the random depths would give 0.3
 
 
 def test_a_non_finite_loss_stops_the_run_without_a_checkpoint(episodes, monkeypatch):
@@ -135,7 +144,8 @@ def test_choice_of_preset(asked, gib, torchrun, want, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gib * 2**30))
     if torchrun:
         monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
-    assert choose_preset(asked)[0] == want
+    assert choose_preset(asked, "libero")[0] == want
+    assert choose_preset(None, "tabletop")[0] == "tiny"
 
 
 def test_the_stand_in_learns_depth_from_pictures_and_ends_frozen(tmp_path):

@@ -8,7 +8,7 @@ table.md and ablations.png. Run it again to continue, or with wider grids to add
 
 import json
 import multiprocessing
-import os
+import signal
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
@@ -54,8 +54,8 @@ class Options:
     """The paper's grid."""
     episodes: int = 50
     """Per task, suite and run."""
-    jobs: int | None = None
-    """Runs at a time, each on one core. Default: all cores."""
+    jobs: int = 2
+    """Runs at a time. Each takes one core and about 1.3 GB."""
     out: Path = Path("runs/ablations")
 
 
@@ -133,7 +133,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     studies, runs = plan(options)
     options.out.mkdir(parents=True, exist_ok=True)
     collect.collect(collect.Options())  # once, before the runs that share the demonstrations start
-    with ProcessPoolExecutor(options.jobs or os.cpu_count(), multiprocessing.get_context("spawn")) as pool:
+    spawn, die_at_ctrl_c = multiprocessing.get_context("spawn"), (signal.SIGINT, signal.SIG_DFL)
+    with ProcessPoolExecutor(options.jobs, spawn, signal.signal, die_at_ctrl_c) as pool:
         list(tqdm(pool.map(run, runs, runs.values(), [options.episodes] * len(runs)), "runs", len(runs)))
     (options.out / "table.md").write_text(table(studies))
     draw(studies, options.out / "ablations.png")
