@@ -53,8 +53,14 @@ def demonstrate(env: Env, job: Job, bench: str, path: Path) -> None:
                 # Push the hand off course, but record what the expert meant. The data then show how to recover
                 # from the small errors that a learner makes (DART, Laskey et al. 2017).
                 push = np.pad(env.np_random.normal(0, expert.push, 3), (0, len(action) - 3))
+                # A learner is also slower than the expert, and its bank shows it. Without such histories in the
+                # data, it would hover over its goal for ever.
+                dawdling = expert.dawdle > 0 and step > 0 and env.np_random.random() < expert.dawdle
             actions.append(action)
-            env.execute(action + push * (step % stride >= stride - expert.push_steps))
+            if not dawdling:
+                gripper = action[-1]
+            executed = np.append(action[:-1] * (0.3 if dawdling else 1), gripper)
+            env.execute(executed + push * (step % stride >= stride - expert.push_steps))
             if env.lost:
                 break
         if env.won and len(actions) < expert.patience:

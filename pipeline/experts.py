@@ -120,11 +120,12 @@ class Expert:
     patience: int  # steps after which it counts as stuck, which is nothing to imitate
     push: float  # the std of the disturbance that is added to the hand's motion...
     push_steps: int  # ...in this many steps at the end of each decision
+    dawdle: float = 0  # the share of decisions in which the hand moves too little and the gripper does not switch
 
 
 EXPERTS = {
     "tabletop": Expert(
-        play_tabletop, {"stack": 1000, "shell": 350, "colour": 850}, patience=56, push=0.3, push_steps=1
+        play_tabletop, {"stack": 1000, "shell": 350, "colour": 850}, patience=60, push=0.3, push_steps=1, dawdle=0.2
     ),
     "libero": Expert(pick_and_place, {"libero_object": 12}, patience=160, push=0.1, push_steps=5),
 }
