@@ -50,14 +50,15 @@ def play_tabletop(env: tabletop.Tabletop) -> Iterator[np.ndarray]:
                 yield from glide(env.blue if near(env.blue, 0.05) else above(env.blue, 0.12), OPEN)
         else:
             goal = env.red + (0, 0, 2 * tabletop.HALF) + env.hand - env.blue  # puts the block, not the hand, on top
-            if near(goal, 0.03, axes=3):  # a last correction, then let go
-                yield from glide(goal, CLOSED, steps=1)
-                yield from glide(env.hand, OPEN, steps=stride - 1)
+            press = goal - (0, 0, 0.02)  # aim too low: the tower stops the block, whatever its exact height
+            if near(goal, 0.045, axes=3):  # a last correction, then let go
+                yield from glide(press, CLOSED, steps=2)
+                yield from glide(env.hand, OPEN, steps=stride - 2)
             elif near(goal, 0.05):
-                yield from glide(goal, CLOSED)
+                yield from glide(press, CLOSED)
             else:  # carry it well clear of the tower, and rise first if it is too low for that
                 clear = env.hand[2] > goal[2] - 0.02 or not near(goal, 0.2)
-                yield from glide(above(goal if clear else env.hand, goal[2] + 0.06), CLOSED)
+                yield from glide(above(goal if clear else env.hand, goal[2] + 0.08), CLOSED)
 
     # If all cues were equally common, then neither the cue alone nor the layout alone would say anything about the
     # answer, and learning would rest on a plateau. With red the most common, "go to the red cube" is a first step,
