@@ -16,7 +16,7 @@ import os
 import pkgutil
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any
@@ -38,20 +38,26 @@ class Task:
 
 
 class Env(gym.Env):
-    """One task of one simulator. A subclass fills in the five methods that raise NotImplementedError."""
+    """One task of one simulator. A subclass gives these sizes, and the methods that raise NotImplementedError."""
+
+    cameras = ("head", "wrist")  # the first is the one that the geometry network sees
+    pixels: int
+    state_dim: int
+    action_dim: int
 
     depth: np.ndarray  # metres from the head camera, at the last `observe`. A training target, never a policy's input.
 
-    def __init__(self, task: Task, cameras: Iterable[str], pixels: int, state_dim: int, action_dim: int) -> None:
+    def __init__(self, task: Task) -> None:
         self.task = task
         self.steps = 0
         self.won = False  # whether the goal held after the last action
         self.lost = False  # `move` sets this when the episode can no longer be won
         self.seen: list[Observation] = []  # this episode's decisions, for its video
-        self.action_space = gym.spaces.Box(-1, 1, (action_dim,), np.float32)
+        self.action_space = gym.spaces.Box(-1, 1, (self.action_dim,), np.float32)
+        picture = gym.spaces.Box(0, 255, (self.pixels, self.pixels, 3), np.uint8)
         self.observation_space = gym.spaces.Dict(
-            images=gym.spaces.Dict({name: gym.spaces.Box(0, 255, (pixels, pixels, 3), np.uint8) for name in cameras}),
-            state=gym.spaces.Box(-np.inf, np.inf, (state_dim,), np.float32),
+            images=gym.spaces.Dict(dict.fromkeys(self.cameras, picture)),
+            state=gym.spaces.Box(-np.inf, np.inf, (self.state_dim,), np.float32),
             instruction=gym.spaces.Text(len(task.instruction), charset=task.instruction),
         )
 
@@ -167,6 +173,8 @@ class Libero(Env):
     action (7): hand translation (1 = 5 cm) and rotation (1 = 0.5 rad), then the gripper (-1 opens, +1 closes).
     """
 
+    pixels, state_dim, action_dim = LIBERO_PIXELS, 8, 7
+
     @staticmethod
     @functools.cache
     def prepare() -> dict[str, str]:
@@ -204,7 +212,7 @@ class Libero(Env):
         ]
 
     def __init__(self, task: Task) -> None:
-        super().__init__(task, LIBERO_CAMERAS, LIBERO_PIXELS, state_dim=8, action_dim=7)
+        super().__init__(task)
         suite = libero_suite(task.suite)
         index = suite.get_task_names().index(task.name)
         self.start_states = suite.get_task_init_states(index)

@@ -51,7 +51,8 @@ def write_gif(rows: dict[str, list[list[Image.Image]]], titles: list[str], path:
             board.paste(video[min(step, len(video) - 1)], (MARGIN + cell * column, MARGIN + cell * row))
         frames.append(board.copy())
     # One palette for all frames. With one each, the colours would flicker and the file would be several times larger.
-    palette = Image.fromarray(np.vstack(frames[::-4] + frames[:1])).quantize(255, Image.Quantize.MAXCOVERAGE, kmeans=2)
+    sample = np.vstack([np.asarray(frame) for frame in frames[::-4] + frames[:1]])
+    palette = Image.fromarray(sample).quantize(255, Image.Quantize.MAXCOVERAGE, kmeans=2)
     frames = [frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames]
     milliseconds = np.full(len(frames), 1000 // BENCH.fps)
     milliseconds[[0, -1]] = 1500, 2500  # time to take in the cue, and the outcome

@@ -44,6 +44,8 @@ DISTURBANCES = ("moved_camera", "recoloured", "occluder")  # suites for evaluati
 
 
 class Tabletop(Env):
+    pixels, state_dim, action_dim = PIXELS, 4, 4
+
     @staticmethod
     def prepare() -> dict[str, str]:
         return {"tabletop": "1"}  # raise this when the rules or the pictures change
@@ -57,7 +59,7 @@ class Tabletop(Env):
         ]
 
     def __init__(self, task: Task) -> None:
-        super().__init__(task, ("head", "wrist"), PIXELS, state_dim=4, action_dim=4)
+        super().__init__(task)
         self.game = task.name.partition(".")[0]
 
     def start(self, episode: int | None) -> None:

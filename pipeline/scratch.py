@@ -46,7 +46,8 @@ def initialise(model: STVLA, clips: Clips, rng: np.random.Generator) -> None:
 
 def depth_targets(depth: np.ndarray, config: VGGTConfig) -> Tensor:  # metres (B, height, width) -> a coarser grid
     # Log depth, so that an error counts as a share of the distance and the far wall does not dominate.
-    return F.adaptive_avg_pool2d(torch.from_numpy(depth).float().log(), [DETAIL * side for side in config.grid])
+    rows, columns = config.grid
+    return F.adaptive_avg_pool2d(torch.from_numpy(depth).float().log(), (DETAIL * rows, DETAIL * columns))
 
 
 def window_rows(decisions: int, frames: int) -> Tensor:  # -> (decisions, K): the frames in each window, newest first

@@ -99,6 +99,8 @@ class Toy(Env):
     With TOY_FAULT set to "raise" or "die", episode 2 of the task "far" breaks.
     """
 
+    pixels, state_dim, action_dim = 16, 8, 7
+
     @staticmethod
     def prepare():
         return {"toy": "1"}
@@ -106,9 +108,6 @@ class Toy(Env):
     @staticmethod
     def tasks():
         return [Task("near", "easy", INSTRUCTIONS[0], 60), Task("far", "hard", INSTRUCTIONS[1], 23)]
-
-    def __init__(self, task):
-        super().__init__(task, CAMERAS, 16, state_dim=8, action_dim=7)
 
     def start(self, episode):
         self.fault = os.environ.get("TOY_FAULT") if (self.task.name, episode) == ("far", 2) else None
