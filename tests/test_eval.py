@@ -4,7 +4,6 @@ import json
 from dataclasses import replace
 
 import av
-import numpy as np
 import pytest
 import torch
 from helpers import TOY, Toy, random_checkpoint
@@ -14,6 +13,7 @@ import eval as evaluation
 from pipeline.policy import Policy
 from pipeline.results import wilson_interval
 from pipeline.workers import Job
+from stvla import STVLA
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def logged(folder):
     return sorted((line["task"], line["episode"], line["success"], line["steps"]) for line in lines)
 
 
-def by_hand(checkpoint, episodes, seed=7, see=lambda observation: observation):
+def by_hand(checkpoint, episodes, seed=7):
     """The same episodes, one at a time in this process, each with a policy of its own."""
     outcomes = []
     for job in [Job(task, episode) for task in Toy.tasks() for episode in range(episodes)]:
@@ -37,7 +37,7 @@ def by_hand(checkpoint, episodes, seed=7, see=lambda observation: observation):
         policy.reset(seed=job.seed("noise", seed))
         observation, _ = env.reset(seed=job.seed("evaluation", seed), options={"episode": job.episode})
         while not over:
-            observation, _, success, out_of_time, _ = env.step(policy.act(see(observation))[:5])
+            observation, _, success, out_of_time, _ = env.step(policy.act(observation)[:5])
             over = success or out_of_time
         outcomes.append((job.task.name, job.episode, success, env.steps))
     return sorted(outcomes)
@@ -63,14 +63,19 @@ def test_a_default_evaluation(run, tmp_path, capsys, monkeypatch):
         assert [(frame.height, frame.width) for frame in video.decode(video=0)] == [(16, 32)] * 6
 
 
-def test_blank_images_and_seed_are_what_they_say(run, tmp_path):
-    def dark(observation):
-        return observation | {"images": dict.fromkeys(observation["images"], np.zeros((1, 1, 3), np.uint8))}
+def test_controls_and_seed_are_what_they_say(run, tmp_path, monkeypatch):
+    run("--workers", 1, "--seed", 1)
+    assert (
+        logged(tmp_path / "run" / "eval-toy-seed1")
+        == by_hand(tmp_path / "run", 6, seed=1)
+        != by_hand(tmp_path / "run", 6)
+    )
 
-    run("--workers", 1, "--seed", 1, "--blank-images")
-    outcomes = logged(tmp_path / "run" / "eval-toy-seed1-blank-images")
-    assert outcomes == by_hand(tmp_path / "run", 6, seed=1, see=dark)
-    assert outcomes != by_hand(tmp_path / "run", 6, seed=1) and outcomes != by_hand(tmp_path / "run", 6, see=dark)
+    given, act = [], STVLA.act
+    monkeypatch.setattr(STVLA, "act", lambda *arguments: given.append(arguments[1:3]) or act(*arguments))
+    run("--tasks", "far", "--episodes", 1, "--blank-images", "--blank-memory")
+    assert [state.clock.item() for _, state in given] == [0, 1, 2, 3, 4]
+    assert not any(inputs.images.any() or inputs.head.any() or state.bank.valid.any() for inputs, state in given)
 
 
 @pytest.mark.parametrize("fault", ["raise", "die"])
