@@ -53,8 +53,8 @@ def demonstrate(env: Env, job: Job, bench: str, path: Path) -> None:
                 # Push the hand off course, but record what the expert meant. The data then show how to recover
                 # from the small errors that a learner makes (DART, Laskey et al. 2017).
                 push = np.pad(env.np_random.normal(0, expert.push, 3), (0, len(action) - 3))
-                # A learner is also slower than the expert, and its bank shows it. Without such histories in the
-                # data, it would hover over its goal for ever.
+                # A learner is also slower than the expert, and its bank shows it. So we sometimes hold the hand back,
+                # which puts such histories into the data.
                 dawdling = expert.dawdle > 0 and step > 0 and env.np_random.random() < expert.dawdle
             actions.append(action)
             if not dawdling:
@@ -71,9 +71,8 @@ def demonstrate(env: Env, job: Job, bench: str, path: Path) -> None:
             }
             for camera in observation["images"]:
                 arrays[f"images/{camera}"] = np.stack([seen["images"][camera] for seen in observations])
-            write_episode(
-                path, arrays, bench=bench, task=env.task.name, instruction=env.task.instruction, stride=stride
-            )
+            task = env.task
+            write_episode(path, arrays, bench=bench, task=task.name, instruction=task.instruction, stride=stride)
             return
     raise UserError(f"the expert failed {env.task.name} {ATTEMPTS} times in a row. Leave it out with --tasks.")
 

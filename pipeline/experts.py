@@ -13,11 +13,7 @@ import tabletop
 from envs import BENCHMARKS, Libero
 
 OPEN, CLOSED = -1.0, 1.0
-DEMONSTRATED = {
-    tabletop.RED: 1,
-    tabletop.GREEN: 0.4,
-    tabletop.BLUE: 0.2,
-}  # the share of starts, by the colour of the cue
+DEMONSTRATED = {tabletop.RED: 1, tabletop.GREEN: 0.4, tabletop.BLUE: 0.2}  # the share of starts, by the cue
 
 
 def play_tabletop(env: tabletop.Tabletop) -> Iterator[np.ndarray]:
