@@ -128,5 +128,6 @@ def locate(source: str, filename: str) -> Path:
     except (OSError, ValueError) as error:
         raise UserError(
             f"{source} is no local path, and the hub did not give its {filename} ({type(error).__name__}). Check the "
-            f"name. If it is gated, ask for access at https://huggingface.co/{source} and run `hf auth login`."
+            f"name and the connection. If it is gated, ask for access at https://huggingface.co/{source} "
+            "and run `hf auth login`."
         ) from None
