@@ -119,7 +119,7 @@ def draw(studies: Studies, path: Path) -> None:
                 mean, low, high = np.reshape([rate(folders, suite, game) for folders in variants.values()], (-1, 3)).T
                 axes.bar(places + 0.27 * offset, mean, 0.25, yerr=np.abs([mean - low, high - mean]), label=game)
             axes.axhline(100 / 3, color="grey", linestyle=":", label="guessing, in shell and colour")
-            axes.set_xticks(places, list(variants))
+            axes.set_xticks(places, [name.replace(" ", "\n") for name in variants])
             axes.set(title=suite, xlabel=study, ylim=(0, 102))
         row[0].set_ylabel("success, % (95% interval)")
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
