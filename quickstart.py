@@ -1,5 +1,6 @@
 """What `train.py` does after training on the built-in world: score the policy, and show what its bank is for."""
 
+import statistics
 from dataclasses import replace
 from pathlib import Path
 
@@ -70,12 +71,12 @@ def show(folder: Path, tasks: list[str], has_memory: bool) -> None:
         print(f"\nEvaluation, {name}:", flush=True)
         results.append(evaluate(run))
 
-    # Guessing is right one time in three. So for the memory tasks, we show the first episode in which it was not.
+    # Show a typical episode of each task: the first that ended in the most common way, in both rows together.
     first, last = results[0].outcomes, results[-1].outcomes
     jobs = []
     for task in BENCH.select(tasks):
-        telling = [n for (name, n), won in last.items() if name == task.name != "stack" and first[name, n] and not won]
-        jobs.append(Job(task, min(telling, default=0)))
+        endings = [(first[key], last[key]) for key in sorted(last) if key[0] == task.name]
+        jobs.append(Job(task, endings.index(statistics.mode(endings))))
     policy = Policy.load(folder)
     rows = {name: [play(policy, job, run) for job in jobs] for name, run in runs.items()}
     write_gif(rows, [job.task.instruction for job in jobs], folder / "episodes.gif")
