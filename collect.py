@@ -16,9 +16,9 @@ import tyro
 from tqdm import tqdm
 
 from envs import Env, benchmark
+from experts import EXPERTS
 from pipeline.demos import write_episode
 from pipeline.errors import UserError, at_least, short_errors
-from pipeline.experts import EXPERTS
 from pipeline.workers import Job, Workers
 
 ATTEMPTS = 30  # fresh resets that one demonstration may take before we give up
@@ -29,7 +29,7 @@ class Options:
     """Write scripted demonstrations. Those already in the folder are kept, so a stopped run continues."""
 
     bench: str = "tabletop"
-    """The benchmark: tabletop or libero."""
+    """The benchmark: tabletop, libero, libero-mem or mikasa."""
     tasks: tuple[str, ...] = ()
     """Task or suite names. Default: all that have a scripted expert."""
     episodes: int | None = None
@@ -63,7 +63,7 @@ def demonstrate(env: Env, job: Job, bench: str, path: Path) -> None:
             env.execute(executed + push * (step % stride >= stride - expert.push_steps))
             if env.lost:
                 break
-        if env.won and len(actions) < expert.patience:
+        if env.won and len(actions) < min(expert.patience, env.max_steps):
             arrays = {
                 "actions": np.array(actions, np.float32),
                 "states": np.stack([seen["state"] for seen in observations]),

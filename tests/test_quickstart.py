@@ -13,7 +13,7 @@ from PIL import Image
 import envs
 import quickstart
 import train
-from pipeline.experts import EXPERTS
+from experts import EXPERTS
 
 ROOT = Path(__file__).parents[1]
 

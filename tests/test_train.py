@@ -19,7 +19,7 @@ import train
 from pipeline.checkpoint import Checkpoint
 from pipeline.clips import Clips
 from pipeline.demos import read_episode, write_episode
-from pipeline.experts import EXPERTS
+from experts import EXPERTS
 from pipeline.optim import Muon, orthogonalise
 from pipeline.policy import Policy
 from pipeline.recipes import RECIPES, choose_preset

@@ -20,7 +20,7 @@ from backbones.vggt import VGGT
 from envs import BENCHMARKS
 from pipeline.checkpoint import Checkpoint
 from pipeline.errors import UserError, short_errors
-from pipeline.experts import EXPERTS
+from experts import EXPERTS
 from pipeline.optim import Descent
 from pipeline.preprocess import Preprocessor
 from pipeline.scratch import depth_targets, window_rows
