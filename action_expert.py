@@ -54,9 +54,9 @@ def time_embedding(time: Tensor, width: int) -> Tensor:  # (B,) -> (B, D)
     return torch.cat([angles.sin(), angles.cos()], dim=-1).float()
 
 
-def draw_time(count: int, skew: float, device: torch.device) -> Tensor:
+def draw_time(shape: tuple[int, ...], skew: float, generator: torch.Generator | None) -> Tensor:
     """t ~ Beta(skew, 1), which is U^(1/skew). It favours the noisy end, where only the observation tells the chunk."""
-    return 0.001 + 0.999 * torch.rand(count, device=device) ** (1 / skew)
+    return 0.001 + 0.999 * torch.rand(shape, generator=generator) ** (1 / skew)
 
 
 class AdaRMSNorm(nn.Module):

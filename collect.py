@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from envs import Env, benchmark
 from experts import EXPERTS
-from pipeline.demos import write_episode
+from pipeline.data.demos import write_episode
 from pipeline.errors import UserError, at_least, short_errors
 from pipeline.workers import Job, Workers
 
@@ -67,8 +67,9 @@ def demonstrate(env: Env, job: Job, bench: str, path: Path) -> None:
             arrays = {
                 "actions": np.array(actions, np.float32),
                 "states": np.stack([seen["state"] for seen in observations]),
-                "depth": np.array(depths, np.float16),
             }
+            if env.depth is not None:
+                arrays["depth"] = np.array(depths, np.float16)
             for camera in observation["images"]:
                 arrays[f"images/{camera}"] = np.stack([seen["images"][camera] for seen in observations])
             task = env.task

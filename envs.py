@@ -9,8 +9,8 @@ It holds only what a real robot could sense. To add a benchmark, subclass `Env` 
 
 import difflib
 import pkgutil
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium as gym
@@ -114,13 +114,18 @@ class Benchmark:
     simulator: str | None  # its `Env`, as "module:Class", which is imported only when it is asked for
     stride: int  # environment steps from one decision to the next
     horizon: int  # actions that a decision predicts; the first `stride` of them are executed
-    fps: int  # environment steps per second
+    fps: float  # environment steps per second
     trials: int = 0  # episodes per task in the benchmark's protocol
     quick_trials: int = 0  # the default for `tiny`, whose users are mostly on a laptop
     protocol: str = ""  # recorded with every result
     start_states: int | None = None  # per task, if the benchmark has a fixed list of them
     envs_per_worker: int = 1  # many, if an environment is so cheap that the policy would be the slow part
     data: tuple[str, ...] = ()  # the hub ids of its official demonstrations, which `paper` trains on
+    # What recorded data must look like. The robot's cameras, each with the names that data sets give it:
+    cameras: dict[str, str] = field(default_factory=dict)
+    widths: tuple[int, int] | None = None  # of the state and of the action
+    libero_gripper: bool = False  # the last action value opens at -1 and closes at +1, unlike in some copies
+    delta: tuple[str, ...] = ()  # the action values that are joint targets, and are learned relative to the state
 
     @property
     def env(self) -> type[Env]:
@@ -142,11 +147,37 @@ class Benchmark:
                 )
         return [task for task in tasks if task.name in names or task.suite in names]
 
-    def at(self, fps: float) -> "Benchmark":
-        """This row for a robot of another rate: decisions and chunks keep their length in seconds."""
-        stride = max(round(self.stride * fps / self.fps), 1)
-        return replace(self, stride=stride, horizon=stride * self.horizon // self.stride, fps=round(fps))
+    def covered(self, labels: Collection[str]) -> list[Task]:
+        """The tasks that recorded data show, given all their task or suite names and instructions."""
+        self.env.prepare()
+        named = [task for task in self.env.tasks() if task.name in labels or task.suite in labels]
+        rest = set(labels) - {task.instruction for task in named}
+        matches = [task for task in self.env.tasks() if task.instruction in rest]
+        # A few of libero_90's instructions are in other suites too. They alone do not show that a suite is there.
+        suites = {text: {task.suite for task in matches if task.instruction == text} for text in rest}
+        certain = {suite for found in suites.values() if len(found) == 1 for suite in found}
+        matches = [task for task in matches if task.suite in certain or not suites[task.instruction] & certain]
+        return [task for task in self.env.tasks() if task in named or task in matches]
 
+    def same_robot(self, other: "Benchmark") -> bool:
+        """Whether a policy for one can act in the other, as in LIBERO and LIBERO-Mem."""
+        return bool(self.cameras) and (self.cameras, self.widths, self.fps) == (other.cameras, other.widths, other.fps)
+
+    def at(self, fps: float | None, stride: int | None) -> "Benchmark":
+        """This row with another stride or, for a real robot, at the rate of its data: times stay as many seconds."""
+        fps = fps if fps and not self.simulator else self.fps
+        stride = stride or max(round(self.stride * fps / self.fps), 1)
+        return replace(self, stride=stride, horizon=stride * self.horizon // self.stride, fps=fps)
+
+
+LIBERO_ROBOT: dict[str, Any] = {
+    "stride": 5,
+    "horizon": 10,
+    "fps": 20,
+    "cameras": {"head": "head,image,agentview_rgb", "wrist": "wrist,image2,wrist_image,eye_in_hand_rgb"},
+    "widths": (8, 7),
+    "libero_gripper": True,
+}
 
 BENCHMARKS = {
     "tabletop": Benchmark(
@@ -158,12 +189,12 @@ BENCHMARKS = {
         quick_trials=200,
         protocol="starts drawn from the seed; the first thing touched, or the first release over the red block, counts",
         envs_per_worker=32,
+        cameras={"head": "head", "wrist": "wrist"},
+        widths=(4, 4),
     ),
     "libero": Benchmark(
         "simulators.libero:Libero",
-        stride=5,
-        horizon=10,
-        fps=20,
+        **LIBERO_ROBOT,
         trials=50,
         quick_trials=10,
         protocol="openpi: official start state i for episode i, 10 idle steps, "
@@ -173,9 +204,7 @@ BENCHMARKS = {
     ),
     "libero-mem": Benchmark(
         "simulators.libero_mem:LiberoMem",
-        stride=5,
-        horizon=10,
-        fps=20,
+        **LIBERO_ROBOT,
         trials=20,
         quick_trials=20,
         protocol="the authors': 20 idle steps, their step budgets, success at the last step and without overshoot",
@@ -189,6 +218,8 @@ BENCHMARKS = {
         trials=100,
         quick_trials=100,
         protocol="the -v0 tasks, seed i + 1 for episode i, pd_ee_delta_pose, CPU physics, success at any step",
+        cameras={"head": "head,image", "wrist": "wrist,wrist_image"},
+        widths=(3, 7),
     ),
     "simpler": Benchmark(
         "simulators.simpler:Simpler",
@@ -200,9 +231,19 @@ BENCHMARKS = {
         protocol="the original simulator, layout i for episode i, 120 steps, success at the last step",
         start_states=24,
         data=("IPEC-COMMUNITY/bridge_orig_lerobot",),
+        cameras={"head": "image_0"},
+        widths=(8, 7),
     ),
     # Real robots. They train on --data, and act through serve.py.
-    "g2": Benchmark(None, stride=15, horizon=30, fps=30),
+    "g2": Benchmark(
+        None,
+        stride=15,
+        horizon=30,
+        fps=30,
+        cameras={name: name for name in ("top_head", "hand_left", "hand_right")},
+        widths=(16, 16),  # the left arm's 7 joints, the right arm's, the left gripper, the right gripper
+        delta=("0:14",),
+    ),
     "custom": Benchmark(None, stride=5, horizon=10, fps=20),  # scaled to the data's rate
 }
 

@@ -61,8 +61,9 @@ def write_gif(rows: dict[str, list[list[Image.Image]]], titles: list[str], path:
         frames[0].save(partial, "GIF", save_all=True, append_images=frames[1:], duration=milliseconds.tolist(), loop=0)
 
 
-def show(folder: Path, tasks: list[str], has_memory: bool) -> None:
-    options = Options(str(folder))
+def show(folder: Path, tasks: list[str]) -> None:
+    options, policy = Options(str(folder)), Policy.load(folder)
+    has_memory = policy.model.config.memory is not None
     runs = {"with memory" if has_memory else "no memory": options}
     if has_memory:  # the same weights, as a control. Fewer episodes are enough to see a fall to chance.
         runs["bank emptied"] = replace(options, blank_memory=True, episodes=BENCH.quick_trials // 2)
@@ -77,7 +78,6 @@ def show(folder: Path, tasks: list[str], has_memory: bool) -> None:
     for task in BENCH.select(tasks):
         endings = [(first[key], last[key]) for key in sorted(last) if key[0] == task.name]
         jobs.append(Job(task, endings.index(statistics.mode(endings))))
-    policy = Policy.load(folder)
     rows = {name: [play(policy, job, run) for job in jobs] for name, run in runs.items()}
     write_gif(rows, [job.task.instruction for job in jobs], folder / "episodes.gif")
     print(f"\nTable:     {results[0].folder / 'results.json'}")

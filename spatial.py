@@ -13,7 +13,6 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -36,9 +35,9 @@ class Posterior(NamedTuple):
     mean: Tensor  # (B, N, Z)
     log_variance: Tensor  # (B, N, Z)
 
-    def sample(self) -> Tensor:
+    def sample(self, noise: Tensor) -> Tensor:  # noise: (B, N, Z), from N(0, I)
         # Written as mean + std * noise, so that gradients reach the mean and the variance.
-        return self.mean + (self.log_variance / 2).exp() * torch.randn_like(self.mean)
+        return self.mean + (self.log_variance / 2).exp() * noise
 
     def kl(self) -> Tensor:
         """Paper: L_KL = 1/(N Z) * sum_i KL(q_i || N(0, I)). For a diagonal Gaussian, that is a sum over channels."""

@@ -98,6 +98,15 @@ class Batch(NamedTuple):
     slots: Tensor  # (B, M), the rows of `images` in each decision's bank, oldest first; EMPTY where there is none
     prompt: Prompt  # B rows
     actions: Tensor  # (B, H, A), normalised
+    clips: Tensor  # (F,), the clip that each row is from. The model has no use for it; augmentation has.
+
+
+class Noise(NamedTuple):
+    """All that is random in training. Each decision is noised R times, which costs only the expert again."""
+
+    latent: Tensor  # (B, spatial tokens, latent width), for the sample from the bottleneck
+    time: Tensor  # (B, R)
+    actions: Tensor  # (B, R, H, A)
 
 
 def prefix_layout(visual: int, spatial: int, text_valid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -160,7 +169,7 @@ class STVLA(nn.Module):
 
     def initial_state(self, batch: int = 1) -> State:
         """Paper: memory is reset at each episode boundary. Starting from this state is the whole of a reset."""
-        config, zeros = self.config, self.projector.weight.new_zeros
+        config, zeros = self.config, self.projector.bias.new_zeros
         earlier = config.spatial.frames - 1 if config.spatial else 0
         capacity = config.memory.capacity if config.memory else 0
         tokens = config.cameras * config.siglip.patches + (config.spatial.tokens if config.spatial else 0)
@@ -194,7 +203,15 @@ class STVLA(nn.Module):
 
     # ------------------------------------------------------------------------------------------------------- training
 
-    def perceive_clips(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    def draw_noise(self, count: int, draws: int = 1, generator: torch.Generator | None = None) -> Noise:
+        spatial, expert = self.config.spatial, self.config.expert
+        return Noise(
+            torch.randn((count, spatial.tokens, spatial.latent) if spatial else (count, 0, 0), generator=generator),
+            draw_time((count, draws), expert.time_skew, generator),
+            torch.randn((count, draws, expert.horizon, expert.action_dim), generator=generator),
+        )
+
+    def perceive_clips(self, batch: Batch, noise: Tensor | None = None) -> tuple[Tensor, dict[str, Tensor]]:
         """`perceive` for the B supervised decisions at once, with the two spatial losses in place of a state."""
         now = len(batch.slots)  # rows before this are supervised; later ones are only history, and get no gradient
         x, losses = self.visual_tokens(batch.images[:now]), {}
@@ -204,7 +221,7 @@ class STVLA(nn.Module):
         if self.config.spatial:
             features = self.vggt(self.vggt.encoder(batch.head / 255)[batch.windows])  # (E, rows, columns, F)
             posterior = self.spatial(features[:now])
-            z = posterior.sample() if self.training else posterior.mean  # Paper: training samples
+            z = posterior.mean if noise is None else posterior.sample(noise)  # Paper: training samples
             x = torch.cat([x, self.spatial.project(z)], dim=1)
             losses = {"recon": self.spatial.reconstruction_loss(z, features[:now]), "kl": posterior.kl()}
             with torch.no_grad():  # Ours: entries hold the means, as they will in a rollout
@@ -215,13 +232,12 @@ class STVLA(nn.Module):
             x = self.memory(x, entries, batch.slots)
         return x, losses
 
-    def forward(self, batch: Batch, draws: int = 1) -> dict[str, Tensor]:
-        """The total `loss` and its parts. Each decision is noised `draws` times, which costs only the expert again."""
-        fused, losses = self.perceive_clips(batch)
-        prefix = self.prefix(fused, batch.prompt).repeat(draws)
-        actions = batch.actions.repeat_interleave(draws, dim=0)
-        time = draw_time(len(actions), self.config.expert.time_skew, actions.device)
-        total = action = self.expert.loss(prefix, actions, torch.randn_like(actions), time).mean()
+    def forward(self, batch: Batch, noise: Noise) -> dict[str, Tensor]:
+        """The total `loss`, and its parts."""
+        fused, losses = self.perceive_clips(batch, noise.latent if self.training else None)
+        draws = noise.time.shape[1]
+        prefix, actions = self.prefix(fused, batch.prompt).repeat(draws), batch.actions.repeat_interleave(draws, dim=0)
+        total = action = self.expert.loss(prefix, actions, noise.actions.flatten(0, 1), noise.time.flatten()).mean()
         if spatial := self.config.spatial:
             total = action + spatial.recon_weight * losses["recon"] + spatial.kl_weight * losses["kl"]
         return {"loss": total, "action": action, **losses}

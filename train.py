@@ -1,285 +1,315 @@
 """Train STVLA.
 
-    python train.py                   # the quickstart, on the built-in world
-    python train.py --bench libero
+    python train.py                                          # the quickstart, on the built-in world
+    python train.py --data my/recordings
+    torchrun --nproc-per-node 8 train.py --bench libero      # the paper's experiment
 
-Chooses a preset, gets demonstrations, builds the model, trains it on clips, and writes a folder that `eval.py` takes.
+`train` reads from top to bottom: a recipe, access to the weights, the data, the model, and the loop.
 """
 
-import contextlib
 import dataclasses
-import itertools
-import json
+import hashlib
+import importlib.util
 import math
-import os
 import shlex
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 import tyro
-from tqdm import trange
+from huggingface_hub import cached_assets_path
 
 import collect
 import quickstart
-from envs import benchmark
+from envs import Benchmark, benchmark
+from pipeline import hub
 from pipeline.checkpoint import Checkpoint
-from pipeline.clips import Clips
-from pipeline.demos import Episode, read_episode, read_folders
-from pipeline.device import best_device, precision, to_device
-from pipeline.errors import UserError, at_least, short_errors
-from pipeline.figures import plot_losses
-from pipeline.optim import Descent
-from pipeline.preprocess import Normaliser, Preprocessor
-from pipeline.pretrained import load_pi05, load_vggt, locate, read_tensors, read_tokenizer
-from pipeline.prompt import PromptFormat, Tokenizer, Words
-from pipeline.recipes import RECIPES, Recipe, choose_preset
-from pipeline.scratch import initialise, train_stand_in
+from pipeline.data import sources
+from pipeline.data.demos import read_episode
+from pipeline.data.episode import Episode
+from pipeline.data.keys import Keys, dimensions
+from pipeline.device import cast_frozen
+from pipeline.errors import UserError, short_errors
+from pipeline.preprocess import Preprocessor
+from pipeline.pretrained import load_pi05, load_vggt, read_tensors, read_tokenizer
+from pipeline.prompt import Words
+from pipeline.training import lora, parallel, run, scratch, start
+from pipeline.training.clips import Clips
+from pipeline.training.footprint import check_room
+from pipeline.training.loader import Steps
+from pipeline.training.loop import Trainer
+from pipeline.training.options import Options
+from pipeline.training.recipes import RECIPES, Recipe, choose_preset
 from stvla import PRESETS, STVLA, Config
 
-RELEASED = {  # option: (its default, the file to take from there)
-    "tokenizer": ("google/paligemma-3b-pt-224", "tokenizer.model"),
-    "vggt": ("facebook/VGGT-Omega", "vggt_omega_1b_512.pt"),
-    "pi05": ("lerobot/pi05_base", "model.safetensors"),
-}
+
+def ablated(config: Config, preset: Config, options: Options) -> Config:
+    """`config` with both of STVLA's parts, except as the ablation options say."""
+    spatial, memory = config.spatial or preset.spatial, config.memory or preset.memory
+    assert spatial and memory
+    spatial = replace(spatial, frames=options.frames or spatial.frames)
+    beta = memory.beta if options.beta is None else options.beta
+    memory = replace(memory, beta=beta, capacity=options.capacity or memory.capacity)
+    return replace(
+        config, spatial=None if options.no_spatial else spatial, memory=None if options.no_memory else memory
+    )
 
 
-@dataclass(frozen=True)
-class Options:
-    """Train STVLA, and write a checkpoint that eval.py takes."""
+def get_episodes(options: Options, name: str, pretrained: bool) -> tuple[list[Episode], list[Episode]]:
+    """Those to train on, and those held out. None of our own scripted ones are: the simulator is their test."""
+    bench, keys = benchmark(name), Keys(options.cameras, options.state, options.action)
+    if not options.data and not (bench.data and (pretrained or name not in collect.EXPERTS)):
+        paths = collect.collect(collect.Options(name, options.tasks))
+        return sources.read(list(map(str, paths)), bench, keys), []
 
-    bench: str = "tabletop"
-    """The benchmark: tabletop, which is built in, or libero."""
-    preset: Literal["tiny", "paper"] | None = None
-    """Default: paper where the GPU can hold it, tiny elsewhere."""
-    tasks: tuple[str, ...] = ()
-    """Task or suite names. Default: all that the data have."""
-    data: tuple[Path, ...] = ()
-    """Folders that collect.py wrote. Default: make scripted demonstrations in demos/, or reuse them."""
-    steps: int | None = None
-    """Default: the preset's."""
-    seed: int = 0
-    """Sets the initial weights, the batches and the noise."""
-    out: Path | None = None
-    """A new or empty folder. Default: runs/BENCH-PRESET-NUMBER."""
-    no_memory: bool = False
-    """Ablation: no bank."""
-    no_spatial: bool = False
-    """Ablation: no VGGT and no spatial tokens."""
-    beta: float | None = None
-    """Ablation: the strength of the retrieval bias. Default: 0.5."""
-    frames: int | None = None
-    """Ablation: the frames in the geometry window. Default: 4."""
-    capacity: int | None = None
-    """Ablation: the entries in the bank. Default: 16."""
-    clip: int = 8
-    """Decisions per clip. Long clips cost less per decision, and short ones vary more."""
-    prompt: PromptFormat | None = None
-    """How the robot's state reaches the model. Default: token for tiny, state for paper."""
-    pi05: str | None = None
-    """For paper: pi0.5's weights, as a path or hub id. Default: lerobot/pi05_base."""
-    vggt: str | None = None
-    """For paper: VGGT-Omega's weights. Default: facebook/VGGT-Omega."""
-    tokenizer: str | None = None
-    """For paper: PaliGemma's tokenizer. Default: google/paligemma-3b-pt-224."""
+    episodes = sources.read(options.data or bench.data, bench, keys)
+    if options.tasks:
+        wanted = {(task.name, task.instruction) for task in bench.select(options.tasks)} if bench.simulator else set()
+        wanted = wanted or {(text, text) for text in options.tasks}
+        # An episode goes by its task's name where the simulator knows that, and otherwise by its instruction.
+        known = {task.name for task in bench.env.tasks()} if bench.simulator else set()
+        label = {each: each.task if each.task in known else each.instruction(0) for each in episodes}
+        if absent := [task for task, text in wanted if not {task, text} & set(label.values())]:
+            raise UserError(f"the data have no episode of {min(absent)!r}. Add some, or change --tasks.")
+        labels = {text for pair in wanted for text in pair}
+        episodes = [each for each in episodes if label[each] in labels]
+    return sources.hold_out(episodes)
 
 
-def check(options: Options, recipe: Recipe) -> None:
-    """Refuse bad options now, and not after ten minutes of collecting."""
-    at_least(0, seed=options.seed, beta=options.beta)
-    at_least(1, steps=options.steps, frames=options.frames, capacity=options.capacity, clip=options.clip)
-    for names, switched_off, reason in [
-        (["beta", "capacity"], options.no_memory, "--no-memory"),
-        (["frames", "vggt"], options.no_spatial, "--no-spatial"),
-        (["pi05", "vggt", "tokenizer"], not recipe.pretrained, "the tiny preset"),
-    ]:
-        for name in names:
-            if switched_off and getattr(options, name) is not None:
-                raise UserError(f"--{name} has no effect with {reason}. Leave it out.")
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise UserError("training on several processes is not implemented. Run one, with python train.py.")
-    if options.out and options.out.exists() and any(options.out.iterdir()):
-        raise UserError(f"{options.out} is not empty, and a run is never overwritten. Pass another --out.")
+def describe(episodes: Sequence[Episode], held_out: Sequence[Episode], bench: Benchmark) -> list[str]:
+    """Say what the data cover. Returns the names of the simulator's tasks, as far as they can be told here."""
+    steps, texts = sum(len(each.actions) for each in episodes), {each.instruction(0) for each in episodes}
+    print(
+        f"Data: {len(episodes)} episodes of {steps} steps in all, {len(texts)} instructions; {len(held_out)} held out"
+    )
+    with suppress(UserError):  # training needs no simulator, and a cluster may have none
+        tasks = bench.covered(texts | {each.task for each in episodes if each.task})
+        have, exist = (Counter(task.suite for task in each) for each in (tasks, bench.env.tasks()))
+        print("Tasks covered:", ", ".join(f"{have[suite]} of {exist[suite]} in {suite}" for suite in have) or "none")
+        return [task.name for task in tasks]
+    return list(dict.fromkeys(each.task for each in episodes if each.task))
 
 
-def get_episodes(options: Options) -> list[Episode]:
-    bench = benchmark(options.bench)
-    if not options.data:
-        episodes = [read_episode(path) for path in collect.collect(collect.Options(options.bench, options.tasks))]
-    else:
-        episodes = read_folders(options.data)
-        if options.tasks:
-            wanted = {task.name for task in bench.select(options.tasks)}
-            episodes = [episode for episode in episodes if episode.task in wanted]
-            if absent := wanted - {episode.task for episode in episodes}:
-                raise UserError(f"--data has no demonstration of {min(absent)}. Collect some, or change --tasks.")
-    for episode in episodes:
-        if (episode.bench, episode.stride) != (options.bench, bench.stride):
-            raise UserError(
-                f"{episode.path} shows {episode.bench} at stride {episode.stride}, and this run is {options.bench} at "
-                f"stride {bench.stride}. Move it away, and collect again."
-            )
-    return episodes
+def conventions(
+    episodes: Sequence[Episode], config: Config, bench: Benchmark, recipe: Recipe, options: Options, words: Any
+) -> Preprocessor:
+    """Fit the model's widths, the statistics and `tiny`'s vocabulary to the data."""
+    state_dim, action_dim = episodes[0].states.shape[1], episodes[0].actions.shape[1]
+    if recipe.pretrained and action_dim > config.expert.action_dim:
+        raise UserError(f"pi0.5 takes 32 action values, and these data have {action_dim}. Pass --action 'NAME[0:32]'.")
+    texts = {text for episode in episodes for text in episode.instructions.values()}
+    if isinstance(words, Words):
+        words = Words(dict.fromkeys(words.vocabulary + Words.fit(recipe.prompt, texts).vocabulary))
+    # Pretrained weights fix the widths of the actions and the vocabulary. From scratch, we take just what is needed.
+    config = replace(
+        config,
+        expert=replace(
+            config.expert, horizon=bench.horizon, **({} if recipe.pretrained else {"action_dim": action_dim})
+        ),
+        vocab_size=config.vocab_size if recipe.pretrained else words.vocab_size(),
+        cameras=len(episodes[0].cameras),
+        state_dim=state_dim if recipe.prompt == "token" else 0,
+    )
+    asked = dimensions(bench.delta if options.delta is None else options.delta, min(state_dim, action_dim))
+    state, action, delta = start.statistics(episodes, asked, bench.horizon)
+    if still := [index for index in range(action_dim) if action.low[index] == action.high[index]]:
+        print(f"Action values {still} never change in the data, so the policy will keep them as they are there.")
+    pre = Preprocessor(config, tuple(episodes[0].cameras), bench.stride, state, action, recipe.prompt, words, delta)
+    pre.prompt(list(texts), np.tile(state.high, (len(texts), 1)))  # refuses a prompt that is too long, now
+    return pre
 
 
 def with_depth(clips: Clips) -> Clips:
     """What the geometry stand-in learns from: these data if they have depth, and otherwise the built-in world."""
-    if all(episode.has_depth for episode in clips.episodes):
+    if all(episode.depth for episode in clips.episodes):
         return clips
     print("These data have no depth, so the geometry stand-in learns from the built-in world.")
-    episodes = get_episodes(Options("tabletop"))
-    return Clips(episodes, replace(clips.preprocessor, cameras=episodes[0].cameras), clips.length)
+    paths = collect.collect(collect.Options(episodes=scratch.SCENES, out=cached_assets_path("stvla", "demos", "1")))
+    episodes = [read_episode(path) for path in paths]
+    robot = replace(clips.preprocessor, cameras=tuple(episodes[0].cameras), stride=episodes[0].spacing)
+    return Clips(episodes, robot, clips.length)
 
 
-def configure(options: Options, preset: str, recipe: Recipe, example: Episode, tokenizer: Tokenizer) -> Config:
-    """The preset's sizes, fitted to the robot and changed by the ablation options."""
-    base = PRESETS[preset]
-    assert base.spatial and base.memory
-    spatial = replace(base.spatial, frames=options.frames or base.spatial.frames)
-    beta = base.memory.beta if options.beta is None else options.beta
-    memory = replace(base.memory, beta=beta, capacity=options.capacity or base.memory.capacity)
-    # Pretrained weights fix the widths of the actions and the vocabulary. From scratch, we take just what is needed.
-    action_dim = base.expert.action_dim if recipe.pretrained else example.actions.shape[1]
-    if not recipe.pretrained:  # nor do we enlarge small pictures, which would add tokens and no information
-        side = min(base.siglip.image_size, max(example.images(example.cameras[0]).shape[1:3]))
-        side = math.ceil(side / base.siglip.patch_size) * base.siglip.patch_size
-        base = replace(
-            base, siglip=replace(base.siglip, image_size=side), vggt=replace(base.vggt, image_size=(side, side))
-        )
-    return replace(
-        base,
-        expert=replace(base.expert, action_dim=action_dim, horizon=benchmark(options.bench).horizon),
-        spatial=None if options.no_spatial else spatial,
-        memory=None if options.no_memory else memory,
-        vocab_size=base.vocab_size if recipe.pretrained else tokenizer.vocab_size(),
-        cameras=len(example.cameras),
-        state_dim=example.states.shape[1] if recipe.prompt == "token" else 0,
-    )
+@contextmanager
+def reporting(project: str | None, folder: Path, record: dict[str, Any]) -> Iterator[Callable[[dict], object]]:
+    """Yields what to call with each line of metrics."""
+    if project is None:
+        yield lambda line: None
+        return
+    import wandb
+
+    try:
+        session = wandb.init(project=project, id=record["id"], resume="allow", dir=folder, config=record["options"])
+    except wandb.Error as error:
+        raise UserError(
+            f"Weights & Biases: {error}. Run wandb login or set WANDB_MODE=offline, then --resume."
+        ) from None
+    with session:
+        yield lambda line: session.log(line, step=line["step"])
 
 
-def new_folder(name: str) -> Path:
-    """The first free runs/NAME-NUMBER. Creating it is what claims it, so two runs never get the same one."""
-    for number in itertools.count(1):
-        folder = Path("runs") / f"{name}-{number}"
-        with contextlib.suppress(FileExistsError):
-            folder.mkdir(parents=True)
-            break
-    return folder
+def train(options: Options, world: parallel.World | None = None) -> tuple[Path, dict[str, Any]]:
+    """Returns the run's folder, and the checkpoint's record of its training."""
+    world = world or parallel.World(parallel.best_device())
+    record: dict[str, Any] = {"id": world.agree(uuid.uuid4().hex[:12])}
+    if options.resume:
+        if options.out is None:
+            raise UserError("--resume needs --out, the folder of the run to go on with.")
+        record = run.read_record(options.out)
+        options = options.continuing(record["options"])
+    elif options.out:
+        run.check_free(options.out)
+    sources.check_outside(options.out or Path("runs"), options.data)
+    if options.wandb and not importlib.util.find_spec("wandb"):
+        raise UserError("--wandb needs its package. Run pip install wandb")
 
-
-def fit(model: STVLA, clips: Clips, recipe: Recipe, seed: int, folder: Path) -> list[dict[str, float]]:
-    """The training loop. Writes one line of metrics.jsonl per step, and returns them all."""
-    device = model.projector.weight.device
-    descent = Descent(model, muon=not recipe.pretrained, weight_decay=recipe.weight_decay)
-    metrics, start = [], time.monotonic()
-    with (folder / "metrics.jsonl").open("x", buffering=1) as log, trange(1, recipe.steps + 1, desc="training") as bar:
-        for step in bar:
-            rng = np.random.default_rng([seed, step])  # a step's clips depend on nothing else
-            line: dict[str, float] = {"step": step}
-            for _ in range(recipe.passes):
-                batch = to_device(clips.batch(clips.draw(rng, recipe.clips)), device)
-                with precision(device):
-                    losses = model(batch, recipe.draws)
-                (losses["loss"] / recipe.passes).backward()
-                for name, value in losses.items():
-                    line[name] = line.get(name, 0) + value.item() / recipe.passes
-            if not math.isfinite(line["loss"]):
-                raise UserError(f"the loss became {line['loss']} at step {step}. Check the data, or change --seed.")
-            descent.step(recipe.rate(step))
-
-            metrics.append(line | {"rate": recipe.rate(step), "seconds": round(time.monotonic() - start, 2)})
-            log.write(json.dumps(metrics[-1]) + "\n")
-            bar.set_postfix(loss=f"{line['loss']:.4f}", refresh=False)
-    return metrics
-
-
-def train(options: Options) -> tuple[Path, list[str]]:
-    """Returns the run's folder, and the tasks that it was trained on."""
-    preset, reason = choose_preset(options.preset, options.bench)
+    # 1. The recipe.
+    name = options.bench or sources.own_bench(options.data)
+    bench = benchmark(name)
+    earlier = Checkpoint.load(options.init, name, tokenizer=options.tokenizer) if options.init else None
+    preset, reason = choose_preset(options.preset or record.get("preset"), name, options.lora)
+    if earlier:
+        preset, reason = earlier.training["preset"], f"as {options.init} is"
+        if options.preset not in (None, preset):
+            raise UserError(f"{options.init} is a {preset} model. Leave out --preset.")
     print(f"Preset {preset}: {reason}.", flush=True)
-    recipe = RECIPES.get(f"{preset}/{options.bench}", RECIPES[preset])
-    check(options, recipe)
-    recipe = replace(recipe, steps=options.steps or recipe.steps, prompt=options.prompt or recipe.prompt)
-    bench = benchmark(options.bench)
-
-    # 1. Pretrained files, the small and the gated ones first. If one cannot be had, we stop: never random weights.
-    files, sources = {}, {}
-    if recipe.pretrained:
-        for name, (default, filename) in RELEASED.items():
-            if name != "vggt" or not options.no_spatial:
-                sources[name] = getattr(options, name) or default
-                files[name] = locate(sources[name], filename)
-
-    # 2. Data, and the conventions that follow from them.
-    episodes = get_episodes(options)
-    tasks = list(dict.fromkeys(episode.task for episode in episodes))
-    print(f"Data: {len(episodes)} scripted demonstrations of {len(tasks)} tasks, {sum(map(len, episodes))} decisions")
-    instructions = (episode.instruction for episode in episodes)
-    tokenizer = read_tokenizer(files["tokenizer"]) if recipe.pretrained else Words.fit(recipe.prompt, instructions)
-    config = configure(options, preset, recipe, episodes[0], tokenizer)
-    preprocessor = Preprocessor(
-        config,
-        cameras=episodes[0].cameras,
-        stride=bench.stride,
-        state=Normaliser.fit(np.concatenate([episode.states for episode in episodes])),
-        action=Normaliser.fit(np.concatenate([episode.actions for episode in episodes])),
-        prompt_format=recipe.prompt,
-        tokenizer=tokenizer,
+    recipe = RECIPES.get(f"{preset}/{name}", RECIPES[preset])
+    options.check(recipe.pretrained)
+    recipe = replace(
+        recipe,
+        steps=options.steps or recipe.steps,
+        batch=options.batch or recipe.batch,
+        peak_rate=recipe.peak_rate if options.lr is None else options.lr,
+        prompt=options.prompt or (earlier.preprocessor.prompt_format if earlier else recipe.prompt),
     )
-    clips = Clips(episodes, preprocessor, options.clip)
+    config = ablated(earlier.model.config if earlier else PRESETS[preset], PRESETS[preset], options)
 
-    # 3. The model.
-    torch.manual_seed(options.seed)
-    with best_device():
-        model = STVLA(config)
-    training: dict[str, Any] = {  # the checkpoint's record of where it came from
-        "bench": options.bench,
-        "tasks": tasks,
-        "demonstrations": len(episodes),
-        "preset": preset,
-        "weights": sources,
-        "recipe": dataclasses.asdict(recipe),
-        "seed": options.seed,
-        "clip": options.clip,
-    }
+    # 2. Will it fit, and can the pretrained files be had? Both are asked before any long download.
+    needed = ["vggt"] * bool(config.spatial and not (earlier and earlier.model.config.spatial))
+    needed = (needed if earlier else ["tokenizer", *needed, "pi05"]) if recipe.pretrained else []
+    files = {key: (getattr(options, key) or hub.DEFAULTS[key][0], hub.DEFAULTS[key][1]) for key in needed}
+    for source, filename in files.values():
+        hub.check_access(source, filename)  # if one cannot, we stop: never random weights
     if recipe.pretrained:
-        load_pi05(model, read_tensors(files["pi05"]))
-        if config.spatial:
-            load_vggt(model.vggt, read_tensors(files["vggt"]))
-    else:
-        rng = np.random.default_rng(options.seed)
-        initialise(model, clips, rng)
-        if config.spatial:
-            steps = math.ceil(recipe.steps / 4)
-            training["stand_in"] = train_stand_in(model.vggt, with_depth(clips), config.spatial.frames, steps, rng)
-    trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    frozen = sum(weight.numel() for weight in model.parameters()) - trainable
-    print(f"Model: {trainable:,} trainable and {frozen:,} frozen parameters, from {sources or 'scratch'}")
-    if config.memory:
-        print(f"Memory: the last {config.memory.capacity} decisions, or {config.memory.capacity * bench.stride} steps")
+        cameras = len(options.cameras or bench.cameras) or config.cameras
+        check_room(replace(config, cameras=cameras), recipe, options.clip, options.lora, world)
 
-    # 4. Train and save.
-    folder = options.out or new_folder(f"{options.bench}-{preset}")
-    folder.mkdir(parents=True, exist_ok=True)
-    print(f"Run folder: {folder}", flush=True)
-    metrics = fit(model, clips, recipe, options.seed, folder)
-    Checkpoint(model, preprocessor, training).save(folder)
-    plot_losses(metrics, folder / "loss.png")
-    return folder, tasks
+    # 3. The data, and the conventions that follow from them.
+    with world.in_turn():
+        episodes, held_out = get_episodes(options, name, recipe.pretrained)
+        paths = {key: hub.locate(*file) for key, file in files.items()}
+    bench = bench.at(episodes[0].fps, options.stride)
+    for episode in episodes + held_out:
+        if name != "custom" and episode.bench not in (None, name):
+            raise UserError(f"{episode.name} shows {episode.bench}, and this run is {name}. Change --bench or --data.")
+    sources.check_stride(episodes + held_out, bench.stride)
+    tasks = describe(episodes, held_out, bench)
+    data = hashlib.sha256("".join(episode.fingerprint() for episode in episodes).encode()).hexdigest()
+    if record.get("data", data) != data:
+        raise UserError(
+            f"the data have changed since this run began. Put them back, or start anew with --init {options.out}."
+        )
+    if not (earlier and earlier.model.config.spatial):  # inherited spatial weights fix the grid of patches
+        fitted = start.fit_to_cameras(config, episodes[0], recipe.pretrained)
+        config = replace(config, vggt=fitted.vggt) if earlier else fitted
+    words = read_tokenizer(paths["tokenizer"]) if "tokenizer" in paths else Words([])
+    preprocessor = conventions(
+        episodes, config, bench, recipe, options, earlier.preprocessor.tokenizer if earlier else words
+    )
+    config, clips = preprocessor.config, Clips(episodes, preprocessor, options.clip)
+
+    folder = options.out or world.agree(run.new_folder(f"{name}-{preset}") if world.rank == 0 else None)
+    record |= {"preset": preset, "data": data, "options": options.record()}
+    with (
+        run.claimed(folder, options.resume, world),
+        reporting(options.wandb if world.rank == 0 else None, folder, record) as report,
+    ):
+        print(f"Run folder: {folder}", flush=True)
+        saved, progress = run.load_state(folder, record["id"])
+        if progress["step"] > recipe.steps:
+            raise UserError(f"this run is at step {progress['step']} already. Pass --steps with more than that.")
+        if world.rank == 0:
+            run.write_record(folder, record)
+        training = progress.get("training", {}) | {  # the checkpoint's record of where it came from
+            "bench": name,
+            "tasks": tasks,
+            "instructions": sorted({episode.instruction(0) for episode in episodes}),
+            "demonstrations": len(episodes),
+            "held_out": [episode.fingerprint() for episode in held_out],
+            "keys": dataclasses.asdict(Keys(options.cameras, options.state, options.action)),
+            "fps": bench.fps,
+            "preset": preset,
+            "weights": {key: source for key, (source, _) in files.items()}
+            | ({"init": options.init} if earlier else {}),
+            "recipe": dataclasses.asdict(recipe),
+            "lora": options.lora,
+            "seed": options.seed,
+            "clip": options.clip,
+        }
+
+        # 4. The model.
+        torch.manual_seed(options.seed)
+        model = start.without_backbones(config) if recipe.pretrained else STVLA(config)
+        inherited = start.inherit(model, earlier.model, str(options.init)) if earlier else []
+        if "pi05" in paths:
+            load_pi05(model, read_tensors(paths["pi05"]))
+        if "vggt" in paths:
+            load_vggt(model.vggt, read_tensors(paths["vggt"]))
+        if not recipe.pretrained and not saved:
+            rng = np.random.default_rng(options.seed)
+            if not earlier:
+                scratch.initialise(model, clips, rng)
+            if config.spatial and "vggt" not in inherited:
+                with world.in_turn():
+                    scenes = with_depth(clips)
+                steps, vggt = math.ceil(min(recipe.steps, 2400) / 4), model.vggt.to(world.device)
+                training["stand_in"] = scratch.train_stand_in(vggt, scenes, config.spatial.frames, steps, rng)
+        if options.lora:
+            lora.attach(model)
+        trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+        frozen = sum(weight.numel() for weight in model.parameters()) - trainable
+        print(
+            f"Model: {trainable:,} trainable and {frozen:,} frozen parameters, from {training['weights'] or 'scratch'}"
+        )
+        if config.memory:
+            print(
+                f"Memory: the last {config.memory.capacity} decisions, or {config.memory.capacity * bench.stride} steps"
+            )
+        if recipe.pretrained:
+            cast_frozen(model, world.device)
+            parallel.recompute_activations(model)
+        parallel.distribute(model, world, shard=recipe.pretrained and not options.lora)
+
+        # 5. The loop.
+        trainer = Trainer(Checkpoint(model, preprocessor, training), recipe, world, folder, record["id"])
+        if saved:
+            trainer.restore(saved, progress["step"])
+            print(f"Resuming after step {trainer.step} of {recipe.steps}")
+        del saved, earlier
+        tests = Steps(Clips(held_out, preprocessor, options.clip), recipe, 0, world) if held_out else None
+        trainer.fit(Steps(clips, recipe, options.seed, world), tests, options.save_every, report)
+    return folder, training
 
 
 @short_errors()
 def main(argv: Sequence[str] | None = None) -> None:
     options = tyro.cli(Options, args=argv, config=(tyro.conf.FlagCreatePairsOff,))
-    folder, tasks = train(options)
-    if options.bench == "tabletop":  # scoring it takes only a minute
-        quickstart.show(folder, tasks, has_memory=not options.no_memory)
+    with parallel.joined() as world:
+        folder, training = train(options, world)
+    if world.rank > 0:
+        return
+    if training["bench"] == "tabletop":  # scoring it takes only a minute
+        quickstart.show(folder, training["tasks"])
     else:
-        print(f"Saved the checkpoint and loss.png. Next: python eval.py --ckpt {shlex.quote(str(folder))}")
+        data = [] if benchmark(training["bench"]).simulator else ["--data", *run.read_record(folder)["options"]["data"]]
+        command = shlex.join(["python", "eval.py", "--ckpt", str(folder), *data])
+        print(f"Saved the checkpoint and loss.png. Next: {command}")
 
 
 if __name__ == "__main__":

@@ -7,12 +7,10 @@ tokenizer.model     PaliGemma's tokenizer, for `paper`. The vocabulary of `tiny`
 
 import dataclasses
 import hashlib
-import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import save_file
 
 from action_expert import ExpertConfig
 from backbones.paligemma import GemmaConfig, SigLIPConfig
@@ -20,13 +18,17 @@ from backbones.vggt import VGGTConfig
 from memory import MemoryConfig
 from pipeline.errors import UserError
 from pipeline.files import atomic, parse_record, write_json
+from pipeline.hub import download_model, locate
 from pipeline.preprocess import Normaliser, Preprocessor
-from pipeline.pretrained import check_fit, locate, read_tensors, read_tokenizer
-from pipeline.prompt import Words
+from pipeline.pretrained import Tensors, assign, read_tensors, read_tokenizer, write_tensors
+from pipeline.prompt import PromptFormat, Words
+from pipeline.released import is_released, read_released
 from spatial import SpatialConfig
 from stvla import STVLA, Config
 
-STAMP = {"format": "stvla-checkpoint", "version": 1}
+STAMP = {"format": "stvla-checkpoint", "version": 2}
+SMALL_FILES = ("*.json", "*processor*.safetensors", "tokenizer.model")  # from the hub, these come before the weights
+COPIED_BYTES = 2**30
 PARTS = {
     "siglip": SigLIPConfig,
     "gemma": GemmaConfig,
@@ -42,12 +44,13 @@ class Checkpoint(NamedTuple):
     preprocessor: Preprocessor
     training: dict[str, Any]  # where it came from: at least "bench", "tasks" and "preset"
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, weights: Tensors | None = None) -> None:
+        """Training passes its own `weights`: gathered from all processes, averaged, or with adapters merged in."""
         pre = self.preprocessor
-        with atomic(folder / "model.safetensors") as partial:
-            save_file({name: tensor.contiguous() for name, tensor in self.model.state_dict().items()}, partial)
+        write_tensors(folder / "model.safetensors", weights or self.model.state_dict())
         if not isinstance(pre.tokenizer, Words):
-            (folder / "tokenizer.model").write_bytes(pre.tokenizer.serialized_model_proto())
+            with atomic(folder / "tokenizer.model") as temporary:
+                temporary.write_bytes(pre.tokenizer.serialized_model_proto())
         record = {
             "training": self.training,
             "model": dataclasses.asdict(pre.config),
@@ -55,19 +58,33 @@ class Checkpoint(NamedTuple):
             "stride": pre.stride,
             "state": dataclasses.asdict(pre.state),
             "action": dataclasses.asdict(pre.action),
+            "delta": pre.delta,
             "prompt_format": pre.prompt_format,
             "vocabulary": pre.tokenizer.vocabulary if isinstance(pre.tokenizer, Words) else None,
         }
         write_json(folder / "config.json", STAMP | record)  # last: a folder that has this file is whole
-        shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors lets only the owner read
 
     @classmethod
-    def load(cls, source: str | Path) -> "Checkpoint":
-        """Read a run's folder, or a hub repository that holds its files."""
+    def load(
+        cls,
+        source: str | Path,
+        bench: str | None = None,
+        prompt: PromptFormat | None = None,
+        tokenizer: str | None = None,
+    ) -> "Checkpoint":
+        """Read a run's folder, or a hub repository that holds its files.
+
+        It may also be a released pi0.5 fine-tune. The other arguments give what those do not say of themselves.
+        """
         source = str(source)
         if Path(source).is_file():
             raise UserError(f"{source} is a file, and a checkpoint is a folder. Pass {Path(source).parent} instead.")
-        path = locate(source, "config.json")
+        folder = download_model(source, SMALL_FILES)
+        if is_released(folder):
+            return cls(*read_released(folder, source, bench, prompt, tokenizer))
+        if prompt or tokenizer:
+            raise UserError(f"{source} has its own prompt format and tokenizer. Leave out --prompt and --tokenizer.")
+        path = locate(folder, "config.json")
         record = parse_record(path.read_bytes(), path, STAMP)
         try:
             words = record["vocabulary"]
@@ -78,17 +95,21 @@ class Checkpoint(NamedTuple):
                 state=Normaliser(**record["state"]),
                 action=Normaliser(**record["action"]),
                 prompt_format=record["prompt_format"],
-                tokenizer=read_tokenizer(locate(source, "tokenizer.model")) if words is None else Words(words),
+                tokenizer=read_tokenizer(locate(folder, "tokenizer.model")) if words is None else Words(words),
+                delta=tuple(record["delta"]) if record["version"] >= 2 else (),  # version 1 had none
             )
             training = record["training"]
         except (KeyError, TypeError) as error:
             raise UserError(f"{path} is incomplete ({error!r}). Restore it from a copy.") from None
         with torch.device("meta"):  # shapes only: initial values would be thrown away
             model = STVLA(preprocessor.config)
-        tensors = read_tensors(locate(source, "model.safetensors"))
-        check_fit(model, tensors, f"the model in {path}")
-        # Copies, so that a running policy does not depend on the file staying as it is.
-        model.load_state_dict({name: tensor.clone() for name, tensor in tensors.items()}, assign=True)
+        weights = locate(source, "model.safetensors")
+        tensors = read_tensors(weights)
+        if (
+            weights.stat().st_size < COPIED_BYTES
+        ):  # a copy lets the file change under a running policy, where that is cheap
+            tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+        assign(model, tensors, f"the model in {path}")
         return cls(model.eval(), preprocessor, training)
 
 
@@ -106,7 +127,8 @@ def parse_config(record: dict[str, Any]) -> Config:
 def fingerprint(source: str) -> str:
     """A hash of the weights and settings, by which results name the checkpoint that they belong to."""
     total = hashlib.sha256()
-    for name in ("config.json", "model.safetensors"):
-        with locate(source, name).open("rb") as file:
+    config = download_model(source, SMALL_FILES) / "config.json"  # some of openpi's folders have none
+    for path in filter(Path.exists, [config, locate(source, "model.safetensors")]):
+        with path.open("rb") as file:
             total.update(hashlib.file_digest(file, "sha256").digest())
     return total.hexdigest()

@@ -27,6 +27,9 @@ def plot_losses(metrics: Sequence[dict[str, float]], path: Path) -> None:
         smooth = [np.convolve(series, np.ones(width) / width, mode="valid") for series in (steps, values)]
         axes.plot(steps, values, color="C0", alpha=0.25, linewidth=0.6)
         axes.plot(*smooth, color="C0")
+        if name == "action" and (held := [line for line in metrics if "held_out" in line]):
+            axes.plot(*zip(*((line["step"], line["held_out"]) for line in held), strict=True), ".-C1", label="held out")
+            axes.legend()
         axes.set(title=LOSS_TITLES[name], xlabel="step", yscale="log")
         axes.grid(alpha=0.3)
     figure.savefig(path, dpi=110)

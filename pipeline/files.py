@@ -28,15 +28,16 @@ def write_json(path: Path, record: dict[str, Any]) -> None:
 
 
 def parse_record(text: str | bytes, path: Path, stamp: dict[str, Any]) -> dict[str, Any]:
-    """Parse JSON that came from `path`, and insist on its `stamp`: the format's name and version."""
+    """Parse JSON that came from `path`, and insist on its `stamp`: the format's name and latest version."""
     try:
         record = json.loads(text)
     except ValueError as error:
         raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from None
     if not isinstance(record, dict) or record.get("format") != stamp["format"]:
         raise UserError(f"{path} is not in the format {stamp['format']!r}. Check the path.")
-    if record.get("version") != stamp["version"]:
+    if record.get("version") not in range(1, stamp["version"] + 1):
         raise UserError(
-            f"{path} has format version {record.get('version')}, and this code reads {stamp['version']}. Update STVLA."
+            f"{path} has format version {record.get('version')}, and this code reads up to {stamp['version']}. "
+            "Update STVLA."
         )
     return record

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from pipeline.checkpoint import Checkpoint
-from pipeline.device import best_device, map_tensors, precision, to_device
+from pipeline.device import best_device, cast_frozen, map_tensors, precision, to_device
 from pipeline.errors import UserError
 from stvla import Inputs, State
 
@@ -23,6 +23,7 @@ Observation = Mapping[str, Any]  # {"images": {camera: (height, width, 3) uint8}
 class Policy:
     def __init__(self, checkpoint: Checkpoint, device: str | None = None) -> None:
         self.device = torch.device(device) if device else best_device()
+        cast_frozen(checkpoint.model.requires_grad_(False), self.device)
         self.model = checkpoint.model.to(self.device).eval()
         self.preprocessor = checkpoint.preprocessor
         self.stride = self.preprocessor.stride
@@ -51,9 +52,10 @@ class Policy:
         pre, seen = self.preprocessor, list(observations.values())
         for observation in seen:
             self.check(observation)
+        robots = np.array([each["state"] for each in seen], np.float32)
         inputs = Inputs(
             *pre.pictures([[np.asarray(each["images"][camera]) for camera in pre.cameras] for each in seen]),
-            pre.prompt([each["instruction"] for each in seen], np.array([each["state"] for each in seen], np.float32)),
+            pre.prompt([each["instruction"] for each in seen], robots),
         )
         for row in observations.keys() - self.rows.keys():
             self.reset(row)
@@ -70,7 +72,7 @@ class Policy:
 
         for i, row in enumerate(observations):
             self.rows[row] = map_tensors(lambda part, i=i: part[i : i + 1].clone(), state), generators[i]
-        return dict(zip(observations, pre.decode_actions(actions), strict=True))
+        return dict(zip(observations, pre.decode_actions(actions, robots), strict=True))
 
     def check(self, observation: Observation) -> None:
         """Refuse what would otherwise fail deep inside the model or, worse, run and give nonsense."""

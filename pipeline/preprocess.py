@@ -38,7 +38,9 @@ class Normaliser:
 
     @classmethod
     def fit(cls, values: np.ndarray) -> "Normaliser":  # (frames, dimensions)
-        least, low, high, most = np.quantile(values.astype(np.float64), [0, 0.01, 0.99, 1], axis=0)
+        least, low, high, most = np.transpose(
+            [np.quantile(column.astype(np.float64), [0, 0.01, 0.99, 1]) for column in values.T]
+        )
         # Ours: a dimension that moves only rarely has almost equal percentiles, and would map to the thousands.
         rare = high - low < (most - least) / 20
         low, high = np.where(rare, least, low), np.where(rare, most, high)
@@ -65,11 +67,13 @@ class Preprocessor:
     action: Normaliser
     prompt_format: PromptFormat
     tokenizer: Tokenizer
+    delta: tuple[int, ...] = ()  # pi0.5: these action values are learned as offsets from the same values of the state
 
     def pictures(self, views: Sequence[Sequence[np.ndarray]]) -> tuple[Tensor, Tensor]:
         """B decisions of V pictures each -> SigLIP's (B, V, 3, S, S) and VGGT's (B, 3, height, width), both uint8."""
         images = np.array([[resize_with_pad(view, self.config.siglip.image_size) for view in row] for row in views])
-        head = np.array([resize_with_crop(row[0], self.config.vggt.image_size) for row in views])
+        size = self.config.vggt.image_size if self.config.spatial else (1, 1)  # without VGGT, nothing reads it
+        head = np.array([resize_with_crop(row[0], size) for row in views])
         return torch.from_numpy(images).movedim(-1, -3), torch.from_numpy(head).movedim(-1, -3)
 
     def prompt(self, instructions: Sequence[str], states: np.ndarray) -> Prompt:  # states: (B, P), raw
@@ -81,11 +85,20 @@ class Preprocessor:
         # pi0.5 pads to 200 tokens. Padding is masked and takes no position, so less of it changes only the cost.
         tokens = pad_sequence(rows, batch_first=True, padding_value=PAD)
         valid = torch.arange(tokens.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
-        return Prompt(tokens, valid, torch.from_numpy(states).float())
+        # Ours: a joint that only trembled in the data would be in the hundreds, once it is moved by a degree.
+        return Prompt(tokens, valid, torch.from_numpy(states).float().clamp(-10, 10))
 
-    def encode_actions(self, actions: np.ndarray) -> Tensor:  # (B, H, the robot's width) -> (B, H, A)
+    def origin(self, states: np.ndarray) -> np.ndarray:  # (B, P) -> (B, 1, the robot's action width)
+        """What a chunk's actions count from: the state at its decision in the `delta` dimensions, and else zero."""
+        origin = np.zeros((len(states), 1, len(self.action.low)))
+        origin[:, 0, list(self.delta)] = states[:, list(self.delta)]
+        return origin
+
+    def encode_actions(self, actions: np.ndarray, states: np.ndarray) -> Tensor:  # (B, H, the robot's width), (B, P)
+        actions = self.action.normalise(actions - self.origin(states))
         padding = self.config.expert.action_dim - actions.shape[-1]
-        return torch.from_numpy(np.pad(self.action.normalise(actions), ((0, 0), (0, 0), (0, padding)))).float()
+        return torch.from_numpy(np.pad(actions, ((0, 0), (0, 0), (0, padding)))).float()  # (B, H, A)
 
-    def decode_actions(self, actions: Tensor) -> np.ndarray:  # the inverse
-        return self.action.restore(actions[..., : len(self.action.low)].cpu().numpy()).astype(np.float32)
+    def decode_actions(self, actions: Tensor, states: np.ndarray) -> np.ndarray:  # the inverse
+        offsets = self.action.restore(actions[..., : len(self.action.low)].cpu().numpy())
+        return (offsets + self.origin(states)).astype(np.float32)

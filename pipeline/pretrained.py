@@ -4,20 +4,21 @@ Loading is strict. Every tensor of a file is either used or skipped for a stated
 filled, or nothing is loaded at all. A lenient loader gives a model that trains well and acts badly.
 """
 
+import os
 import pickle
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from huggingface_hub import hf_hub_download
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from sentencepiece import SentencePieceProcessor
 from torch import Tensor, nn
 
 from backbones.vggt import VGGT
 from pipeline.errors import UserError
+from pipeline.files import atomic
 from stvla import STVLA
 
 Tensors = Mapping[str, Tensor]
@@ -56,8 +57,11 @@ def rename(tensors: Tensors, rules: list[tuple[str, str]]) -> dict[str, Tensor]:
     return renamed
 
 
-def check_fit(module: nn.Module, tensors: Tensors, what: str) -> None:
-    """Insist that `tensors` are the module's weights: no more, no fewer, and of the same shapes."""
+def assign(module: nn.Module, tensors: Tensors, what: str) -> None:
+    """Make `tensors` the module's weights, if they are just that: no more, no fewer, and of the same shapes.
+
+    Float32 tensors are not copied. So a module that has only shapes, filled from a mapped file, takes no memory yet.
+    """
     ours = module.state_dict()
     problems = [f"{name} is missing" for name in ours if name not in tensors]
     for name, tensor in tensors.items():
@@ -68,6 +72,7 @@ def check_fit(module: nn.Module, tensors: Tensors, what: str) -> None:
     if problems:
         more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
         raise UserError(f"these are not the weights of {what}: {'; '.join(problems[:3])}{more}. Check the path.")
+    module.load_state_dict({name: tensor.float() for name, tensor in tensors.items()}, assign=True)
 
 
 def load_pi05(model: STVLA, released: Tensors) -> None:
@@ -79,8 +84,7 @@ def load_pi05(model: STVLA, released: Tensors) -> None:
     if "paligemma.lm_head.weight" in tensors:
         tensors.setdefault("gemma.embed_tokens.weight", tensors.pop("paligemma.lm_head.weight"))
     pi05 = nn.ModuleDict({name: model.get_submodule(name) for name in ("siglip", "projector", "gemma", "expert")})
-    check_fit(pi05, tensors, "pi0.5")
-    pi05.load_state_dict(tensors)
+    assign(pi05, tensors, "pi0.5")
 
 
 def load_vggt(vggt: VGGT, released: Tensors) -> None:
@@ -93,8 +97,7 @@ def load_vggt(vggt: VGGT, released: Tensors) -> None:
         bias = tensors.pop(name)
         if name + "_mask" in tensors:
             tensors[name] = bias * tensors.pop(name + "_mask")
-    check_fit(vggt, tensors, "VGGT-Omega")
-    vggt.load_state_dict(tensors)
+    assign(vggt, tensors, "VGGT-Omega")
 
 
 def read_tensors(path: Path) -> Tensors:
@@ -107,27 +110,21 @@ def read_tensors(path: Path) -> Tensors:
         raise UserError(f"{path} is damaged, or is not a plain file of weights. Download or copy it again.") from None
 
 
+def write_tensors(path: Path, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:
+    try:
+        with atomic(path) as temporary:
+            temporary.touch()
+            mode = temporary.stat().st_mode  # safetensors would let only the owner read
+            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, temporary, metadata)
+            temporary.chmod(mode)
+            with temporary.open("r+b") as file:
+                os.fsync(file.fileno())  # or a power cut could leave the new name with no contents
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{path} could not be written ({error}). Any earlier one is whole. Free some space.") from None
+
+
 def read_tokenizer(path: Path) -> SentencePieceProcessor:
     try:
         return SentencePieceProcessor(model_proto=path.read_bytes())
     except RuntimeError:
         raise UserError(f"{path} is not a SentencePiece model. Download or copy it again.") from None
-
-
-def locate(source: str, filename: str) -> Path:
-    """The file that `source` stands for: itself, `filename` in that folder, or `filename` in that hub repository."""
-    path = Path(source).expanduser()
-    if path.is_dir():
-        path = path / filename
-    if path.is_file():
-        return path
-    if path.parent.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):  # meant as a path, not as owner/name
-        raise UserError(f"{path} does not exist. Check the path.")
-    try:
-        return Path(hf_hub_download(source, filename))
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"{source} is no local path, and the hub did not give its {filename} ({type(error).__name__}). Check the "
-            f"name and the connection. If it is gated, ask for access at https://huggingface.co/{source} "
-            "and run `hf auth login`."
-        ) from None

@@ -5,7 +5,7 @@ just fails. So the format and the tokenizer are saved with the weights.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Literal
 
 import numpy as np
@@ -38,9 +38,9 @@ def prompt_pieces(prompt_format: PromptFormat, instruction: str, state: np.ndarr
 class Words:
     """The tokenizer of `tiny`, which needs no download: one id per word seen in training, and one for all others."""
 
-    def __init__(self, vocabulary: Sequence[str]) -> None:
+    def __init__(self, vocabulary: Iterable[str]) -> None:
         self.vocabulary = list(vocabulary)
-        self.ids = {word: index for index, word in enumerate(vocabulary, start=BOS + 1)}
+        self.ids = {word: index for index, word in enumerate(self.vocabulary, start=BOS + 1)}
 
     @classmethod
     def fit(cls, prompt_format: PromptFormat, instructions: Iterable[str]) -> "Words":

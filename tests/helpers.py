@@ -1,6 +1,8 @@
 """Small models, episodes and a toy simulator that several test files share."""
 
+import importlib.util
 import io
+import json
 import os
 import signal
 from dataclasses import replace
@@ -13,13 +15,15 @@ import torch
 
 from envs import Benchmark, Env, Task
 from pipeline.checkpoint import Checkpoint
-from pipeline.demos import read_episode, write_episode
+from pipeline.data.demos import read_episode, write_episode
 from pipeline.preprocess import Normaliser, Preprocessor
 from pipeline.prompt import Words
 from stvla import PRESETS, STVLA
 
-BUNDLED = Path(__file__).parent / "data" / "parity"
-PARITY = Path(os.environ["STVLA_TEST_DATA"]) / "parity" if "STVLA_TEST_DATA" in os.environ else BUNDLED
+ROOT = Path(__file__).parents[1]
+BUNDLED = ROOT / "tests/data/parity"
+DATA = Path(os.environ.get("STVLA_TEST_DATA", BUNDLED.parent)).resolve()
+PARITY = DATA / "parity"
 INSTRUCTIONS = ["lift the cup", "put the red block on the blue block", "stop"]
 CAMERAS = ("head", "wrist")
 
@@ -30,6 +34,25 @@ def parity_files(pattern):
     return [pytest.param(path, id=path.name) for path in sorted(PARITY.glob(pattern))] or [
         pytest.param(None, marks=skip)
     ]
+
+
+def shared(name):
+    if not (DATA / name).exists():
+        pytest.skip(f"no {name} in {DATA}; set STVLA_TEST_DATA to a folder that has it")
+    return DATA / name
+
+
+def losses(folder):
+    return [
+        (line["step"], line["loss"]) for line in map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    ]
+
+
+def tool(name):
+    spec = importlib.util.spec_from_file_location(name, ROOT / "tools" / f"{name}.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def shake(module):
@@ -70,9 +93,13 @@ def random_episode(path, decisions, seed=0, task="near", steady=False, depth=Tru
 
 def observations(episode):
     """The episode as a simulator would have shown it."""
-    images = {camera: episode.images(camera) for camera in episode.cameras}
+    images = {camera: read(range(len(episode.states))) for camera, read in episode.cameras.items()}
     return [
-        {"images": {camera: images[camera][d] for camera in images}, "state": state, "instruction": episode.instruction}
+        {
+            "images": {camera: images[camera][d] for camera in images},
+            "state": state,
+            "instruction": episode.instruction(d),
+        }
         for d, state in enumerate(episode.states)
     ]
 

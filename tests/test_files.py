@@ -12,7 +12,9 @@ from safetensors.torch import load_file, save_file
 from test_parity import pi05_config
 
 from pipeline.checkpoint import Checkpoint
-from pipeline.demos import read_episode, read_folders
+from pipeline.data.demos import read_episode
+from pipeline.data.keys import Keys
+from pipeline.data.sources import read_source
 from pipeline.errors import UserError
 from pipeline.files import atomic
 from pipeline.policy import Policy
@@ -37,6 +39,13 @@ def test_a_checkpoint_acts_the_same_after_saving_and_moving(changes, tmp_path):
         np.testing.assert_array_equal(before.act(observation), after.act(observation))
 
 
+def test_a_checkpoint_of_format_1_acts_as_it_did():
+    folder = BUNDLED.parent / "checkpoint-v1"
+    policy, image = Policy.load(folder, "cpu"), np.arange(192, dtype=np.uint8).reshape(8, 8, 3)
+    observation = {"images": {"head": image, "wrist": image[::-1]}, "state": np.arange(8) / 8, "instruction": "stop"}
+    np.testing.assert_allclose([policy.act(observation) for _ in range(3)], np.load(folder / "actions.npy"), atol=1e-4)
+
+
 def edit(change):
     def damage(folder):
         record = json.loads((folder / "config.json").read_text())
@@ -54,7 +63,7 @@ def edit(change):
         (lambda folder: os.truncate(folder / "config.json", 100), "config.json is damaged"),
         (lambda folder: os.truncate(folder / "model.safetensors", 100_000), "model.safetensors is damaged"),
         (edit(lambda record: record.pop("format")), "not in the format"),
-        (edit(lambda record: record.update(version=2)), "version 2"),
+        (edit(lambda record: record.update(version=3)), "version 3"),
         (edit(lambda record: record.pop("action")), "incomplete.*action"),
         (edit(lambda record: record["model"]["memory"].pop("beta")), "incomplete.*beta"),
         (edit(lambda record: record["model"].update(memory=None)), "memory.* is not expected"),
@@ -84,7 +93,7 @@ def test_a_cut_off_demonstration_is_named(tmp_path):
 def test_hidden_files_are_not_demonstrations(tmp_path):
     random_episode(tmp_path / "task" / "a.npz", 3)
     (tmp_path / "task" / "._a.npz").write_text("resource fork")
-    assert [len(episode) for episode in read_folders([tmp_path])] == [3]
+    assert [len(episode.states) for episode in read_source(tmp_path, Keys())] == [3]
 
 
 def loaded_pi05(tensors):

@@ -9,8 +9,8 @@ import torch
 from helpers import observations, random_checkpoint, random_episode
 from torch.testing import assert_close
 
-from pipeline.clips import Clip, Clips
 from pipeline.policy import Policy
+from pipeline.training.clips import Clip, Clips
 from stvla import PRESETS
 
 TINY = PRESETS["tiny"]
@@ -75,7 +75,7 @@ def test_chunks_start_at_the_decision_and_repeat_the_last_action(tmp_path):
     episode, preprocessor = random_episode(tmp_path / "a.npz", 4), random_checkpoint().preprocessor  # 18 actions
     batch = Clips([episode], preprocessor, 8).batch([Clip(episode, [1, 3])])
     want = episode.actions[[list(range(5, 15)), [15, 16] + [17] * 8]]
-    np.testing.assert_allclose(preprocessor.decode_actions(batch.actions), want, atol=1e-6)
+    np.testing.assert_allclose(preprocessor.decode_actions(batch.actions, episode.states[[1, 3]]), want, atol=1e-6)
     assert not batch.actions[..., 7:].any()
 
 

@@ -12,11 +12,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import observations
+from writers import write_hdf5, write_lerobot
 
 import envs
-from pipeline.demos import read_episode
+from pipeline.data import sources
+from pipeline.data.demos import read_episode
+from pipeline.data.keys import Keys
 from pipeline.errors import UserError
 from pipeline.workers import Job
+from simulators import libero
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("libero"), reason='pip install -e ".[libero]" to run these'
@@ -83,6 +88,50 @@ def test_a_used_adapter_matches_a_fresh_stock_environment():
         assert np.abs(ours["images"][name] - theirs[key][::-1, ::-1].astype(int)).mean() < 2
 
 
+def test_an_episode_saved_in_each_known_convention_reads_back_as_the_simulator_gave_it(tmp_path):
+    (task,) = LIBERO.select(["pick_up_the_milk_and_place_it_in_the_basket"])
+    actions, raw = np.column_stack([WIGGLE[:6, :6], [-1, -1, 1, 1, -1, 1]]).astype(np.float32), []
+    with closing(LIBERO.env(task)) as env:
+        env.reset(seed=0)
+        for action in actions:  # OpenGL's own frames, from which all the copies were made
+            raw.append([env.world.sim.render(256, 256, camera_name=c).copy() for c in libero.CAMERAS.values()])
+            env.step(action)
+        live = env.seen[:-1]
+    (head, wrist), states = np.swapaxes(raw, 0, 1), np.stack([seen["state"] for seen in live])
+    turned, name = np.flip([head, wrist], (2, 3)), f"{task.name}_demo.hdf5"
+    rlds_actions = np.column_stack([actions[:, :6], actions[:, 6] < 0])
+
+    def lerobot(folder, keys, actions, **options):
+        columns = dict(zip(keys.split(), [*turned, states, actions], strict=True))
+        return write_lerobot(tmp_path / folder, [columns], task.instruction, **options)
+
+    def late(values):  # the official files end with one more observation, and begin with one more action
+        return np.concatenate([values, values[:1]])
+
+    long = "observation.images.image observation.images.{} observation.state action"
+    copies = [
+        lerobot("openpi", "image wrist_image state actions", actions, embedded=True),
+        lerobot("lerobot", long.format("image2"), actions),
+        lerobot("ipec", long.format("wrist_image"), rlds_actions, fps=20),
+        write_hdf5(
+            tmp_path / "official" / name, *map(late, [head, wrist, states]), np.vstack([IDLE, actions]), {"a": 1}
+        ),
+        write_hdf5(tmp_path / "openvla" / name, head, wrist, states, actions),
+        write_hdf5(tmp_path / f"KITCHEN_SCENE1_3_{name}", head[:, ::-1], wrist[:, ::-1], states, actions, None, False),
+    ]
+    episodes = sources.read(list(map(str, copies)), LIBERO, Keys())
+    assert len(episodes) == len(copies)
+    for episode in episodes:
+        np.testing.assert_equal(observations(episode), live, err_msg=episode.name)
+        np.testing.assert_array_equal(episode.actions, actions)
+
+
+def test_data_cover_the_suites_whose_instructions_they_have():
+    four = LIBERO.select(list(SUITE_SIZES)[:4])
+    assert LIBERO.covered({task.instruction for task in four}) == four  # though libero_90 shares some of them
+    assert len(LIBERO.covered({task.instruction for task in LIBERO.env.tasks()})) == 130
+
+
 def test_demonstrations_start_elsewhere_and_diverging_physics_is_an_error(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # MuJoCo writes a log of its warnings
     task = LIBERO.select(["libero_object"])[0]
@@ -98,14 +147,14 @@ def test_demonstrations_start_elsewhere_and_diverging_physics_is_an_error(tmp_pa
 def test_another_mujoco_is_refused(monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", lambda _: "3.4.0")
     with pytest.raises(UserError, match="pip install mujoco==3.3.2"):
-        envs.Libero.prepare.__wrapped__()
+        libero.Libero.prepare.__wrapped__()
 
 
 def test_without_a_renderer_the_system_package_is_named(monkeypatch):
     monkeypatch.setenv("MUJOCO_GL", "osmesa")
     monkeypatch.setenv("PYOPENGL_PLATFORM", "egl")  # a pair that cannot work
     with pytest.raises(UserError, match="MUJOCO_GL=osmesa: .* apt-get install libosmesa6"):
-        envs.choose_renderer()
+        libero.choose_renderer()
 
 
 def test_the_two_commands(tmp_path):
@@ -123,7 +172,8 @@ def test_the_two_commands(tmp_path):
     assert output.startswith("Preset tiny") and "2 of 12 exist" in output
     assert len(made) == 2 and all(path.stat().st_mtime_ns == time for path, time in made.items())
     episode = read_episode(min(made))
-    assert len(episode) == len(episode.images("wrist")) == len(episode.depth()) == -(-len(episode.actions) // 5)
+    last = -(-len(episode.actions) // 5) - 1
+    assert len(episode.states) == last + 1 and episode.cameras["wrist"]([last]).any() and episode.depth([last]).any()
 
     folder = output.split()[-1]
     command("eval.py", "--ckpt", folder, "--episodes", "4")

@@ -9,8 +9,8 @@ from helpers import random_checkpoint, random_episode
 from torch.testing import assert_close
 
 from action_expert import ActionExpert, ExpertConfig, draw_time
-from pipeline.clips import Clip, Clips
-from stvla import STVLA, Prompt, prefix_layout
+from pipeline.training.clips import Clip, Clips
+from stvla import STVLA, Noise, Prompt, prefix_layout
 
 
 @pytest.fixture
@@ -78,33 +78,35 @@ def test_flow_matching_by_hand():
 
 
 def test_time_is_beta_distributed():
-    time = draw_time(100_000, ExpertConfig().time_skew, torch.device("cpu"))
+    time = draw_time((100_000,), ExpertConfig().time_skew, None)
     assert time.min() >= 0.001 and time.max() <= 1
     for t in (0.1, 0.5, 0.9):
         assert abs((time < t).float().mean() - ((t - 0.001) / 0.999) ** 1.5) < 0.005
 
 
 def test_total_loss_weighs_its_parts(checkpoint, batch):
-    losses = checkpoint.model(batch)
+    losses = checkpoint.model(batch, checkpoint.model.draw_noise(4))
     assert min(losses.values()) > 0
     assert_close(losses["loss"], losses["action"] + 0.1 * losses["recon"] + 0.001 * losses["kl"])
 
 
-def test_each_noise_draw_meets_its_own_observation_and_actions(checkpoint, batch, monkeypatch):
-    monkeypatch.setattr("stvla.draw_time", lambda count, *_: torch.full((count,), 0.7))
-    monkeypatch.setattr(torch, "randn_like", torch.ones_like)
-    assert_close(checkpoint.model(batch, draws=3)["loss"], checkpoint.model(batch, draws=1)["loss"])
+def test_each_noise_draw_meets_its_own_observation_and_actions(checkpoint, batch):
+    latent, time, actions = noise = checkpoint.model.draw_noise(4, draws=3)
+    alone = [checkpoint.model(batch, Noise(latent, time[:, [r]], actions[:, [r]]))["loss"] for r in range(3)]
+    assert_close(checkpoint.model(batch, noise)["loss"], sum(alone) / 3)
 
 
 def test_training_samples_the_posterior_and_inference_takes_its_mean(checkpoint, batch):
+    noise = checkpoint.model.draw_noise(4)
+
     def repeatable(model):
-        return torch.equal(model.perceive_clips(batch)[0], model.perceive_clips(batch)[0])
+        return model(batch, noise)["action"] == model(batch, noise._replace(latent=-noise.latent))["action"]
 
     assert repeatable(checkpoint.model.eval()) and not repeatable(checkpoint.model.train())
 
 
 def test_the_action_loss_trains_every_part_but_vggt(checkpoint, batch):
-    checkpoint.model.train()(batch)["action"].backward()
+    checkpoint.model.train()(batch, checkpoint.model.draw_noise(4))["action"].backward()
     reached = {
         name for name, weight in checkpoint.model.named_parameters() if weight.grad is not None and weight.grad.any()
     }
@@ -120,11 +122,10 @@ def test_history_gets_no_gradient(checkpoint, batch):
 
 
 def test_loss_and_gradients_survive_bfloat16(checkpoint, batch):
-    torch.manual_seed(1)
-    exact = checkpoint.model(batch)["loss"]
-    torch.manual_seed(1)
+    noise = checkpoint.model.draw_noise(4)
+    exact = checkpoint.model(batch, noise)["loss"]
     with torch.autocast("cpu", torch.bfloat16):
-        loss = checkpoint.model(batch)["loss"]
+        loss = checkpoint.model(batch, noise)["loss"]
     loss.backward()
     assert_close(loss, exact, rtol=0.02, atol=0)
     assert all(weight.grad.isfinite().all() for weight in checkpoint.model.parameters() if weight.grad is not None)

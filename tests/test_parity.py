@@ -13,10 +13,11 @@ from safetensors.torch import load_file
 from action_expert import ExpertConfig, time_embedding
 from backbones.paligemma import GemmaConfig, SigLIP, SigLIPConfig
 from backbones.vggt import VGGT, VGGTConfig
+from pipeline.hub import locate
 from pipeline.preprocess import Normaliser, resize_with_pad
-from pipeline.pretrained import PI05_NAMES, SIGLIP_NAMES, load_pi05, load_vggt, locate, read_tensors, rename
+from pipeline.pretrained import PI05_NAMES, SIGLIP_NAMES, load_pi05, load_vggt, read_tensors, rename
 from pipeline.prompt import prompt_pieces
-from stvla import PRESETS, STVLA, Batch, Config, Inputs, Prompt, prefix_layout
+from stvla import PRESETS, STVLA, Batch, Config, Inputs, Noise, Prompt, prefix_layout
 
 
 def close(ours, theirs, name):
@@ -46,7 +47,7 @@ def pi05_config(sizes):
 
 
 @pytest.mark.parametrize("path", parity_files("pi05*_case_*.safetensors"))
-def test_with_both_parts_off_the_model_is_pi05(path, monkeypatch):
+def test_with_both_parts_off_the_model_is_pi05(path):
     sizes, weights = model_files(path)
     model, case = STVLA(pi05_config(sizes)), load_file(path)
     load_pi05(model, read_tensors(weights))
@@ -94,11 +95,10 @@ def test_with_both_parts_off_the_model_is_pi05(path, monkeypatch):
         # The two entry points that training and rollouts use, with the case's noise and time.
         sampled, _ = model.act(Inputs(pixels, pixels[:, 0], prompt), model.initial_state(len(pixels)), want["noise"])
         close(sampled, want["sampled_actions"], "sampled_actions")
-        monkeypatch.setattr("stvla.draw_time", lambda *_, time=want["time"]: time)
-        monkeypatch.setattr(torch, "randn_like", lambda _, noise=want["noise"]: noise)
         nothing = torch.zeros(len(pixels), 0, dtype=torch.long)
+        batch = Batch(pixels, pixels[:, 0], nothing, nothing, prompt, want["actions"], nothing)
         share = rows.float().mean()
-        loss += share * model(Batch(pixels, pixels[:, 0], nothing, nothing, prompt, want["actions"]))["loss"]
+        loss += share * model(batch, Noise(nothing, want["time"][:, None], want["noise"][:, None]))["loss"]
         first7 += share * errors[..., :7].mean()
 
     close(loss, case["loss"], "loss")

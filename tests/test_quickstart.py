@@ -1,6 +1,5 @@
 """`python train.py` with no arguments, cut short; the tools that build on it; and what a wheel holds."""
 
-import importlib.util
 import json
 import tomllib
 from dataclasses import replace
@@ -8,21 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import ROOT, tool
 from PIL import Image
 
 import envs
 import quickstart
 import train
 from experts import EXPERTS
-
-ROOT = Path(__file__).parents[1]
-
-
-def tool(name):
-    spec = importlib.util.spec_from_file_location(name, ROOT / "tools" / f"{name}.py")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def test_the_quickstart_says_where_its_table_plot_and_gif_are(tmp_path, monkeypatch, capsys):
@@ -63,4 +54,8 @@ def test_ablations_cover_the_papers_grids_and_pool_the_seeds(tmp_path):
 def test_the_package_holds_every_top_level_module():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
     assert set(listed["py-modules"]) == {path.stem for path in ROOT.glob("*.py")}
-    assert set(listed["packages"]) == {path.parent.name for path in ROOT.glob("*/__init__.py")}
+    assert set(listed["packages"]) == {
+        ".".join(path.parts[len(ROOT.parts) : -1])
+        for path in ROOT.glob("[!.]*/**/__init__.py")
+        if "build" not in path.parts
+    }

@@ -22,7 +22,7 @@ def test_kl_matches_torch():
 
 
 def test_samples_have_the_posteriors_mean_and_variance():
-    z = Posterior(torch.full((100_000,), 3.0), torch.full((100_000,), math.log(4))).sample()
+    z = Posterior(torch.full((100_000,), 3.0), torch.full((100_000,), math.log(4))).sample(torch.randn(100_000))
     assert abs(z.mean() - 3) < 0.03 and abs(z.std() - 2) < 0.03
 
 

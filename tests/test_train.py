@@ -8,22 +8,19 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import BUNDLED, TOY, observations, random_checkpoint, random_episode, write_tokenizer
+from helpers import TOY, losses, observations, random_checkpoint, random_episode
 from PIL import Image
-from safetensors.torch import load_file
-from test_parity import pi05_config
 
 import envs
-import stvla
 import train
 from pipeline.checkpoint import Checkpoint
-from pipeline.clips import Clips
-from pipeline.demos import read_episode, write_episode
-from experts import EXPERTS
-from pipeline.optim import Muon, orthogonalise
+from pipeline.data.demos import read_episode, write_episode
 from pipeline.policy import Policy
-from pipeline.recipes import RECIPES, choose_preset
-from pipeline.scratch import train_stand_in
+from pipeline.training import scratch
+from pipeline.training.clips import Clips
+from pipeline.training.optim import Muon, orthogonalise
+from pipeline.training.recipes import RECIPES, choose_preset
+from pipeline.training.scratch import train_stand_in
 
 
 @pytest.fixture
@@ -36,10 +33,6 @@ def episodes(tmp_path, monkeypatch):
 
 def run(*arguments, steps=2):
     train.main(["--bench", "toy", "--data", "my dätä", "--preset", "tiny", "--steps", str(steps), *arguments])
-
-
-def losses(folder):
-    return [json.loads(line)["loss"] for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
 def test_a_run_learns_its_data_and_writes_its_files(episodes, capsys):
@@ -94,8 +87,13 @@ def test_ablations_reach_the_checkpoint(episodes, arguments, holds):
         ("--beta nan", "--beta must be a number"),
         ("--bench liberoo", "one of: tabletop, libero"),
         ("--tasks nearr", "Did you mean near"),
-        ("--data nowhere", "nowhere holds no demonstrations"),
+        ("--data nowhere", "nowhere does not exist"),
         ("--bench libero", "shows toy"),
+        ("--stride 4", "a frame every 5 steps"),
+        ("--lora", "--lora has no effect with the tiny preset"),
+        ("--resume", "--resume needs --out"),
+        ("--resume --out elsewhere", "nothing to resume"),
+        ("--delta 0:8", "ranges within 0:7"),
         ("--preset paper --tokenizer ./nowhere", "nowhere does not exist"),
     ],
 )
@@ -106,10 +104,9 @@ def test_mistakes_get_one_message_and_no_run_folder(episodes, arguments, message
 
 
 def test_without_depth_the_stand_in_learns_from_the_built_in_world(episodes, monkeypatch):
-    monkeypatch.setitem(EXPERTS, "tabletop", replace(EXPERTS["tabletop"], episodes={"stack": 1}))
+    monkeypatch.setattr(scratch, "SCENES", 1)
     random_episode(episodes[0].path, 3, depth=False)
     run("--out", "run")
-    assert Path("demos/tabletop/stack/0000.npz").exists()
     assert Checkpoint.load("run").training["stand_in"]["average_map_error"] < 0.2  # the random depths would give 0.3
 
 
@@ -118,20 +115,6 @@ def test_a_non_finite_loss_stops_the_run_without_a_checkpoint(episodes, monkeypa
     with pytest.raises(SystemExit, match="the loss became"):
         run("--out", "run", "--no-spatial", steps=5)
     assert not Path("run/config.json").exists()
-
-
-def test_the_paper_recipe_fine_tunes_released_weights(episodes, monkeypatch, tmp_path):
-    # The paper preset's path, with the small released-layout file in place of the full-size one.
-    small = pi05_config(json.loads((BUNDLED / "pi05_tiny.json").read_text()))
-    tiny = stvla.PRESETS["tiny"]
-    monkeypatch.setitem(stvla.PRESETS, "paper", replace(small, spatial=tiny.spatial, memory=tiny.memory))
-    weights, tokenizer = BUNDLED / "pi05_tiny.safetensors", write_tokenizer(tmp_path / "tokenizer.model")
-    run("--preset", "paper", "--no-spatial", "--pi05", str(weights), "--tokenizer", str(tokenizer))
-    tokenizer.unlink()
-    policy = Policy.load("runs/toy-paper-1")
-    moved = (policy.model.expert.time_mlp_in.weight.cpu() - load_file(weights)["time_mlp_in.weight"]).abs().max()
-    assert 0 < moved < 1e-3
-    assert policy.preprocessor.prompt_format == "state" and policy.act(observations(episodes[0])[0]).shape == (10, 7)
 
 
 @pytest.mark.parametrize(

@@ -83,9 +83,8 @@ def run(folder: Path, options: train.Options, episodes: int) -> None:
     """Train and score one model, unless that is done already. Its output goes to a log beside its folder."""
     torch.set_num_threads(1)
     with open(f"{folder}.log", "a", buffering=1) as log, redirect_stdout(log), redirect_stderr(log):
-        if not (folder / "config.json").exists():
-            (folder / "metrics.jsonl").unlink(missing_ok=True)  # all that an interrupted training leaves
-            train.train(options)
+        if not (folder / "loss.png").exists():  # the last thing that a training writes
+            train.train(replace(options, resume=(folder / "run.json").exists()))
         evaluate(EvalOptions(str(folder), tasks=SUITES, episodes=episodes, workers=1, out=folder / "eval-ablations"))
 
 

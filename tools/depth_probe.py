@@ -18,12 +18,13 @@ from torch import Tensor
 
 from backbones.vggt import VGGT
 from envs import BENCHMARKS
+from experts import EXPERTS
 from pipeline.checkpoint import Checkpoint
 from pipeline.errors import UserError, short_errors
-from experts import EXPERTS
-from pipeline.optim import Descent
 from pipeline.preprocess import Preprocessor
-from pipeline.scratch import depth_targets, window_rows
+from pipeline.training.clips import window
+from pipeline.training.optim import Descent
+from pipeline.training.scratch import depth_targets
 from pipeline.workers import Job
 from spatial import SpatialCompressor
 
@@ -45,8 +46,9 @@ def scenes(preprocessor: Preprocessor, episodes: range, frames: int) -> tuple[Te
                     depth.append(env.depth)
                 env.execute(action)
             if views:
-                windows.append(preprocessor.pictures(views)[1][window_rows(len(views), frames)])
-                depths.append(depth_targets(np.stack(depth), preprocessor.config.vggt).flatten(1))
+                rows = torch.tensor([window(decision, frames) for decision in range(len(views))])
+                windows.append(preprocessor.pictures(views)[1][rows])
+                depths.append(depth_targets(np.array(depth), preprocessor.config.vggt).flatten(1))
     return torch.cat(windows), torch.cat(depths)
 
 
@@ -72,7 +74,7 @@ def probe(ckpt: Path, /) -> None:
         for step in range(STEPS):
             batch = fit[torch.randint(len(fit), (64,))]
             posterior = compressor(batch)
-            recon = compressor.reconstruction_loss(posterior.sample(), batch)
+            recon = compressor.reconstruction_loss(posterior.sample(torch.randn_like(posterior.mean)), batch)
             (spatial.recon_weight * recon + spatial.kl_weight * posterior.kl()).backward()
             descent.step(3e-3 * (1 - step / STEPS))
         return compressor

@@ -15,70 +15,45 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pipeline.data.episode import Episode
 from pipeline.errors import UserError
 from pipeline.files import atomic, parse_record
 
 STAMP = {"format": "stvla-demonstration", "version": 1}
 
 
-@dataclass(frozen=True, eq=False)
-class Episode:
-    """The small arrays are in memory. Pictures stay on disk until they are asked for."""
-
-    path: Path
-    bench: str
-    task: str
-    instruction: str
-    stride: int
-    cameras: tuple[str, ...]
-    actions: np.ndarray
-    states: np.ndarray
-    has_depth: bool
-
-    def __len__(self) -> int:
-        return len(self.states)  # in decisions
-
-    def images(self, camera: str) -> np.ndarray:
-        with _opened(self.path) as file:
-            return file[f"images/{camera}"]
-
-    def depth(self) -> np.ndarray:
-        with _opened(self.path) as file:
-            return file["depth"]
-
-
 def write_episode(path: Path, arrays: dict[str, np.ndarray], **meta: Any) -> None:
     contents: dict[str, Any] = {"meta": json.dumps(STAMP | meta), **arrays}
-    with atomic(path) as partial, partial.open("wb") as file:
+    with atomic(path) as temporary, temporary.open("wb") as file:
         np.savez_compressed(file, **contents)
 
 
 def read_episode(path: Path) -> Episode:
     with _opened(path) as file:
         meta = parse_record(str(file["meta"]), path, STAMP)
-        cameras = tuple(name.removeprefix("images/") for name in file.files if name.startswith("images/"))
-        labels = {key: meta[key] for key in ("bench", "task", "instruction", "stride")}
-        arrays = {key: file[key] for key in ("actions", "states")}
-        episode = Episode(path, cameras=cameras, has_depth="depth" in file.files, **labels, **arrays)
-    if not (np.isfinite(episode.actions).all() and np.isfinite(episode.states).all()):
-        raise UserError(f"{path} has NaN or infinite actions or states. Delete it, and collect it again.")
-    return episode
+        readers = {name: partial(_read_frames, path, name) for name in file.files}
+        return Episode(
+            str(path),
+            file["actions"],
+            file["states"],
+            cameras={name.removeprefix("images/"): readers[name] for name in readers if name.startswith("images/")},
+            instructions={0: meta["instruction"]},
+            spacing=meta["stride"],
+            bench=meta["bench"],
+            task=meta["task"],
+            depth=readers.get("depth"),
+        )
 
 
-def read_folders(folders: Sequence[Path]) -> list[Episode]:
-    episodes = []
-    for folder in folders:
-        paths = sorted(folder.rglob("[!.]*.npz"))  # not the hidden "._name" twins that macOS leaves when it copies
-        if not paths:
-            raise UserError(f"{folder} holds no demonstrations. --data takes folders that collect.py wrote.")
-        episodes += [read_episode(path) for path in paths]
-    return episodes
+def _read_frames(path: Path, name: str, frames: Sequence[int]) -> np.ndarray:
+    with _opened(path) as file:
+        return file[name][list(frames)]
 
 
 @contextmanager

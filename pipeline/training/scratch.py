@@ -11,14 +11,15 @@ from tqdm import trange
 from action_expert import AdaRMSNorm
 from backbones.vggt import VGGT, VGGTConfig
 from memory import RetrievalLayer
-from pipeline.clips import Clips
-from pipeline.optim import Descent
-from pipeline.recipes import RECIPES
+from pipeline.training.clips import Clips, window
+from pipeline.training.optim import Descent
+from pipeline.training.recipes import RECIPES
 from spatial import normalise
 from stvla import STVLA
 
 DETAIL = 4  # each patch predicts DETAIL x DETAIL depths
 BATCH = 32  # windows per step
+SCENES = 100  # episodes of each task of the built-in world, for data that have no depth
 MAX_EPISODES = 500  # bounds the memory; more would not be seen in so few steps
 
 
@@ -29,7 +30,7 @@ def initialise(model: STVLA, clips: Clips, rng: np.random.Generator) -> None:
     With torch's defaults, a small object is a faint ripple on a constant background, and it has to pass through gates
     that start nearly shut. The loss then rests for hundreds of steps before the model begins to look.
     """
-    sample = torch.cat([clips.pictures(clip.episode)[0].flatten(0, 1) for clip in clips.draw(rng, 64)])
+    sample = torch.cat([clips.batch([clip]).images.flatten(0, 1) for clip in clips.draw(rng, 64)])
     average = (sample.float().mean(dim=0, keepdim=True) / 127.5 - 1).to(model.projector.weight.device)
     # Amplify the patches, and let the position table cancel the average picture. A token then starts out as its
     # position plus how the patch differs from the usual.
@@ -45,13 +46,15 @@ def initialise(model: STVLA, clips: Clips, rng: np.random.Generator) -> None:
 
 
 def depth_targets(depth: np.ndarray, config: VGGTConfig) -> Tensor:  # metres (B, height, width) -> a coarser grid
+    # Cut out what VGGT's picture shows, where that has another shape.
+    scale = min(np.divide(depth.shape[1:], config.image_size))
+    top, left = (
+        (full - round(scale * part)) // 2 for full, part in zip(depth.shape[1:], config.image_size, strict=True)
+    )
+    depth = depth[:, top : depth.shape[1] - top, left : depth.shape[2] - left]
     # Log depth, so that an error counts as a share of the distance and the far wall does not dominate.
     rows, columns = config.grid
     return F.adaptive_avg_pool2d(torch.from_numpy(depth).float().log(), (DETAIL * rows, DETAIL * columns))
-
-
-def window_rows(decisions: int, frames: int) -> Tensor:  # -> (decisions, K): the frames in each window, newest first
-    return (torch.arange(decisions)[:, None] - torch.arange(frames)).clamp_min(0)
 
 
 def train_stand_in(vggt: VGGT, clips: Clips, frames: int, steps: int, rng: np.random.Generator) -> dict[str, float]:
@@ -65,16 +68,18 @@ def train_stand_in(vggt: VGGT, clips: Clips, frames: int, steps: int, rng: np.ra
     pictures, depths, windows, offset = [], [], [], 0
     for index in rng.permutation(len(clips.episodes))[:MAX_EPISODES]:
         episode = clips.episodes[index]
-        pictures.append(clips.pictures(episode)[1])
-        depths.append(depth_targets(episode.depth(), vggt.config))
-        windows.append(offset + window_rows(len(episode), frames))
-        offset += len(episode)
-    head, depth, window = (torch.cat(parts).to(device) for parts in (pictures, depths, windows))
+        assert episode.depth
+        decisions = range(len(episode.states))  # only scripted demonstrations have depth, and a frame per decision
+        pictures.append(clips.pictures(episode, decisions)[1])
+        depths.append(depth_targets(episode.depth(decisions), vggt.config))
+        windows.append(offset + torch.tensor([window(decision, frames) for decision in decisions]))
+        offset += len(decisions)
+    head, depth, window_of = (torch.cat(parts).to(device) for parts in (pictures, depths, windows))
 
     decoder = nn.Linear(2 * vggt.config.width, DETAIL**2, device=device)
 
     def error(rows: Tensor) -> Tensor:
-        encoded = vggt.encoder(head[window[rows].flatten()] / 255).unflatten(0, (len(rows), frames))
+        encoded = vggt.encoder(head[window_of[rows].flatten()] / 255).unflatten(0, (len(rows), frames))
         patches = decoder(normalise(vggt(encoded)))  # (B, rows, columns, DETAIL^2)
         return F.l1_loss(F.pixel_shuffle(patches.movedim(-1, 1), DETAIL)[:, 0], depth[rows])
 

@@ -1,0 +1,1 @@
+"""What only training needs. `loop.py` is the middle of it, and `train.py` sets that up."""

@@ -1,0 +1,74 @@
+"""The model that a run starts from: its sizes, fitted to the robot, and its first weights."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from pipeline.data.episode import Episode
+from pipeline.errors import UserError
+from pipeline.preprocess import Normaliser
+from pipeline.pretrained import Tensors, assign
+from stvla import STVLA, Config
+
+
+def fit_to_cameras(config: Config, episode: Episode, pretrained: bool) -> Config:
+    height, width = next(iter(episode.cameras.values()))([0]).shape[1:3]
+    siglip, vggt = config.siglip, config.vggt
+    patches = math.prod(vggt.grid)
+    if not pretrained:  # do not enlarge small pictures, which would add tokens and no information
+        side = min(siglip.image_size, math.ceil(max(height, width) / siglip.patch_size) * siglip.patch_size)
+        siglip, patches = replace(siglip, image_size=side), (side // vggt.patch_size) ** 2
+    # VGGT: about as many patches as in a square picture, laid out in the head camera's own shape, up to 2 to 1.
+    columns = math.sqrt(patches * np.clip(width / height, 0.5, 2))
+    size = round(patches / columns) * vggt.patch_size, round(columns) * vggt.patch_size
+    return replace(config, siglip=siglip, vggt=replace(vggt, image_size=size))
+
+
+def statistics(episodes: Sequence[Episode], delta: Sequence[int], horizon: int) -> tuple[Normaliser, Normaliser, tuple]:
+    """True quantiles over all frames: of the state, and of the actions as the model will see them.
+
+    Also returns the `delta` dimensions that move. One that never does stays absolute, or it would follow the measured
+    state wherever that sags.
+    """
+    states, actions = (np.concatenate([getattr(each, name) for each in episodes]) for name in ("states", "actions"))
+    low, high = (list(bound) for bound in vars(Normaliser.fit(actions)).values())
+    moving = tuple(index for index in delta if high[index] > low[index])
+    if moving:
+        starts = np.cumsum([0, *(len(each.actions) for each in episodes)])
+        now = np.concatenate([s + e.spacing * np.arange(len(e.states)) for s, e in zip(starts, episodes, strict=False)])
+        last = np.repeat(starts[1:] - 1, [len(each.states) for each in episodes])
+        for index in moving:  # one at a time, as there are H times as many of these as there are frames
+            chunks = [actions[np.minimum(now + ahead, last), index] - states[:, index] for ahead in range(horizon)]
+            (low[index],), (high[index],) = vars(Normaliser.fit(np.concatenate(chunks)[:, None])).values()
+    return Normaliser.fit(states), Normaliser(low, high), moving
+
+
+def without_backbones(config: Config) -> STVLA:
+    """A model in which only STVLA's own parts have initial values. The rest has shapes, and waits for its file."""
+    with torch.device("meta"):
+        model = STVLA(config)
+    hollow = {name: replace(getattr(config, name), depth=0) for name in ("siglip", "gemma", "expert")}
+    donor = STVLA(replace(config, **hollow, vggt=replace(config.vggt, depth=0, encoder_depth=0), vocab_size=1))
+    for name in ("spatial", "memory", "state_proj"):
+        if hasattr(model, name):
+            setattr(model, name, getattr(donor, name))
+    return model
+
+
+def inherit(model: STVLA, earlier: STVLA, source: str) -> list[str]:
+    """Take over each part that an earlier checkpoint has too. Returns their names."""
+    parts = [name for name, _ in model.named_children() if hasattr(earlier, name)]
+    if (extra := model.config.vocab_size - earlier.config.vocab_size) > 0:  # new words start from zero
+        table = earlier.gemma.embed_tokens
+        table.weight = torch.nn.Parameter(F.pad(table.weight.detach(), (0, 0, 0, extra)))
+    for name in parts:
+        tensors: Tensors = earlier.get_submodule(name).state_dict()
+        try:
+            assign(model.get_submodule(name), tensors, name)
+        except UserError:
+            raise UserError(f"the {name} of {source} was sized for another robot. Train without --init.") from None
+    return parts
