@@ -19,7 +19,8 @@ from envs import Env, benchmark
 from experts import EXPERTS
 from pipeline.data.demos import write_episode
 from pipeline.errors import UserError, at_least, short_errors
-from pipeline.workers import Job, Workers
+from pipeline.jobs import Job
+from pipeline.workers import Workers
 
 ATTEMPTS = 30  # fresh resets that one demonstration may take before we give up
 

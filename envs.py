@@ -17,16 +17,9 @@ import gymnasium as gym
 import numpy as np
 
 from pipeline.errors import UserError
+from pipeline.jobs import Task
 
 Observation = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Task:
-    name: str
-    suite: str
-    instruction: str
-    max_steps: int  # the episode ends after this many actions
 
 
 class Env(gym.Env):

@@ -23,13 +23,14 @@ from envs import Benchmark, Env, Observation, benchmark
 from pipeline.checkpoint import Checkpoint, fingerprint
 from pipeline.data import sources
 from pipeline.data.keys import Keys
+from pipeline.data.video import write_video
 from pipeline.errors import UserError, at_least, short_errors
-from pipeline.figures import write_video
+from pipeline.jobs import Job
 from pipeline.policy import Policy
 from pipeline.prompt import PromptFormat
 from pipeline.replay import compare
 from pipeline.results import Results
-from pipeline.workers import Job, Workers
+from pipeline.workers import Workers
 
 
 @dataclass(frozen=True)

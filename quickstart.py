@@ -10,8 +10,8 @@ from PIL import Image, ImageDraw, ImageFont
 from envs import BENCHMARKS
 from eval import Options, advance, begin, decide, evaluate
 from pipeline.files import atomic
+from pipeline.jobs import Job
 from pipeline.policy import Policy
-from pipeline.workers import Job
 
 BENCH = BENCHMARKS["tabletop"]
 INK, GOOD, BAD = "#24292f", "#1a7f37", "#cf222e"

@@ -244,6 +244,7 @@ def train(options: Options, world: parallel.World | None = None) -> tuple[Path, 
             "held_out": [episode.fingerprint() for episode in held_out],
             "keys": dataclasses.asdict(Keys(options.cameras, options.state, options.action)),
             "fps": bench.fps,
+            "start_state": start.typical_start(episodes),
             "preset": preset,
             "weights": {key: source for key, (source, _) in files.items()}
             | ({"init": options.init} if earlier else {}),

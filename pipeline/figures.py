@@ -1,14 +1,10 @@
-"""Things to look at: the loss plot, and videos of episodes."""
+"""The loss plot."""
 
 from collections.abc import Sequence
-from fractions import Fraction
 from pathlib import Path
 
-import av
 import numpy as np
 from matplotlib.figure import Figure
-
-from pipeline.files import atomic
 
 LOSS_TITLES = {
     "loss": "total",
@@ -33,12 +29,3 @@ def plot_losses(metrics: Sequence[dict[str, float]], path: Path) -> None:
         axes.set(title=LOSS_TITLES[name], xlabel="step", yscale="log")
         axes.grid(alpha=0.3)
     figure.savefig(path, dpi=110)
-
-
-def write_video(frames: Sequence[np.ndarray], fps: Fraction, path: Path) -> None:  # each (height, width, 3) uint8
-    with atomic(path) as partial, av.open(str(partial), "w", format="mp4") as container:
-        stream = container.add_stream("libx264", rate=fps)
-        stream.height, stream.width, stream.pix_fmt = frames[0].shape[0], frames[0].shape[1], "yuv420p"
-        for frame in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
-        container.mux(stream.encode(None))

@@ -20,6 +20,13 @@ from stvla import Inputs, State
 Observation = Mapping[str, Any]  # {"images": {camera: (height, width, 3) uint8}, "state": (P,), "instruction": str}
 
 
+def as_array(value: Any) -> np.ndarray:
+    try:
+        return np.asarray(value)
+    except ValueError:  # ragged lists. No check accepts what we return for them.
+        return np.array(None)
+
+
 class Policy:
     def __init__(self, checkpoint: Checkpoint, device: str | None = None) -> None:
         self.device = torch.device(device) if device else best_device()
@@ -82,13 +89,14 @@ class Policy:
         for camera in self.preprocessor.cameras:
             if not isinstance(observation["images"], Mapping) or camera not in observation["images"]:
                 raise UserError(f"camera {camera!r} is missing. Give 'images' the keys {self.preprocessor.cameras}.")
-            image = np.asarray(observation["images"][camera])
+            image = as_array(observation["images"][camera])
             if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3 or image.size == 0:
                 raise UserError(f"camera {camera!r} gave {image.dtype} {image.shape}. Pass uint8 (height, width, 3).")
-        state, width = np.asarray(observation["state"]), len(self.preprocessor.state.low)
+        state, width = as_array(observation["state"]), len(self.preprocessor.state.low)
         if state.shape != (width,):
             raise UserError(f"the state has shape {state.shape}. This checkpoint needs ({width},).")
         if state.dtype.kind not in "iuf" or not np.isfinite(state).all():
             raise UserError(f"the state is {state}. Pass finite numbers.")
         if not isinstance(observation["instruction"], str) or not observation["instruction"].strip():
             raise UserError("the instruction is blank or not a string. Say what the robot should do.")
+        self.preprocessor.prompt([observation["instruction"]], state[None])  # it may be too long

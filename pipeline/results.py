@@ -8,11 +8,11 @@ from typing import Any
 
 from pipeline.errors import UserError
 from pipeline.files import atomic, parse_record, write_json
-from pipeline.workers import Job
+from pipeline.jobs import Job
 
 LOG_STAMP = {"format": "stvla-episodes", "version": 1}
 STAMP = {"format": "stvla-results", "version": 1}
-USUAL = ("task", "episode", "success", "steps")  # what every benchmark records of an episode
+USUAL = ("task", "episode", "success", "steps", "instruction")  # in an episode's record, these are no further measures
 
 
 def wilson_interval(successes: int, episodes: int) -> tuple[float, float]:

@@ -3,7 +3,6 @@
 A *slot* runs one episode at a time, in an environment of its own. A process holds one slot or, for a cheap world, many.
 """
 
-import hashlib
 import multiprocessing
 import multiprocessing.util
 import os
@@ -12,22 +11,13 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
-from typing import Any, NamedTuple
+from typing import Any
 
-from envs import Benchmark, Env, Task
+from envs import Benchmark, Env
 from pipeline.errors import UserError
+from pipeline.jobs import Job, Task
 
 MAX_PROCESSES = 4  # by default. A LIBERO process takes over 2 GB, so one per core would swamp a laptop.
-
-
-class Job(NamedTuple):
-    task: Task
-    episode: int
-
-    def seed(self, *purpose: object) -> int:
-        """A seed that depends on the task, the episode number and the purpose, and not on who runs it or when."""
-        digest = hashlib.sha256(repr((self.task.name, self.episode, *purpose)).encode()).digest()
-        return int.from_bytes(digest[:7])
 
 
 class Workers:

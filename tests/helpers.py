@@ -5,6 +5,8 @@ import io
 import json
 import os
 import signal
+import threading
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import pytest
 import sentencepiece
 import torch
 
+import serve
 from envs import Benchmark, Env, Task
 from pipeline.checkpoint import Checkpoint
 from pipeline.data.demos import read_episode, write_episode
@@ -53,6 +56,14 @@ def tool(name):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+@contextmanager
+def serving(checkpoint):
+    """serve.py's server in a thread. Yields its address."""
+    with serve.start(serve.Options(str(checkpoint), port=0)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"ws://127.0.0.1:{server.socket.getsockname()[1]}"
 
 
 def shake(module):

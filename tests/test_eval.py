@@ -10,9 +10,9 @@ from helpers import TOY, Toy, random_checkpoint
 
 import envs
 import eval as evaluation
+from pipeline.jobs import Job
 from pipeline.policy import Policy
 from pipeline.results import wilson_interval
-from pipeline.workers import Job
 from stvla import STVLA
 
 

@@ -20,7 +20,7 @@ from pipeline.data import sources
 from pipeline.data.demos import read_episode
 from pipeline.data.keys import Keys
 from pipeline.errors import UserError
-from pipeline.workers import Job
+from pipeline.jobs import Job
 from simulators import libero
 
 pytestmark = pytest.mark.skipif(

@@ -21,11 +21,11 @@ from envs import BENCHMARKS
 from experts import EXPERTS
 from pipeline.checkpoint import Checkpoint
 from pipeline.errors import UserError, short_errors
+from pipeline.jobs import Job
 from pipeline.preprocess import Preprocessor
 from pipeline.training.clips import window
 from pipeline.training.optim import Descent
 from pipeline.training.scratch import depth_targets
-from pipeline.workers import Job
 from spatial import SpatialCompressor
 
 BENCH = BENCHMARKS["tabletop"]

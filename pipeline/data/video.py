@@ -1,6 +1,7 @@
-"""Frames of a video, by number. Timestamps in a data set's tables are not used: some are a whole frame off."""
+"""Video files. We read frames by number, as the timestamps in some data sets' tables are a whole frame off."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -8,6 +9,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from pipeline.data.episode import unreadable
+from pipeline.files import atomic
 
 
 def count_frames(path: Path) -> int:
@@ -49,3 +51,13 @@ def read_frames(path: Path, start: float, frames: Sequence[int]) -> np.ndarray:
             return np.stack(pictures)
     except av.FFmpegError as error:
         raise unreadable(path, error.strerror) from None
+
+
+def write_video(frames: Iterable[np.ndarray], fps: Fraction, path: Path) -> None:  # each (height, width, 3) uint8
+    with atomic(path) as partial, av.open(str(partial), "w", format="mp4") as container:
+        stream = container.add_stream("libx264", rate=fps, pix_fmt="yuv420p")
+        for number, frame in enumerate(frames):
+            if number == 0:
+                stream.height, stream.width = (side + side % 2 for side in frame.shape[:2])  # H.264 needs even ones
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        container.mux(stream.encode(None))

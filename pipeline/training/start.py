@@ -47,6 +47,12 @@ def statistics(episodes: Sequence[Episode], delta: Sequence[int], horizon: int) 
     return Normaliser.fit(states), Normaliser(low, high), moving
 
 
+def typical_start(episodes: Sequence[Episode]) -> list[float]:
+    """Where a real robot should begin. It is a pose that was recorded, as an average of poses may be unsafe."""
+    starts = np.stack([episode.states[0] for episode in episodes])
+    return starts[np.abs(starts - np.median(starts, axis=0)).sum(axis=1).argmin()].tolist()
+
+
 def without_backbones(config: Config) -> STVLA:
     """A model in which only STVLA's own parts have initial values. The rest has shapes, and waits for its file."""
     with torch.device("meta"):
