@@ -82,13 +82,14 @@ class ActionExpert(nn.Module):
         self.norm = AdaRMSNorm(config.width)
         self.action_out_proj = nn.Linear(config.width, config.action_dim)
 
+    def condition(self, time: Tensor) -> Tensor:  # (B,) -> (B, D), what every norm gets
+        return F.silu(self.time_mlp_out(F.silu(self.time_mlp_in(time_embedding(time, self.config.width)))))
+
     def forward(self, prefix: Prefix, noisy: Tensor, time: Tensor) -> Tensor:  # (B, H, A), (B,) -> (B, H, A)
         """The velocity at the point `noisy` and the given time."""
-        horizon = noisy.shape[1]
-        condition = F.silu(self.time_mlp_out(F.silu(self.time_mlp_in(time_embedding(time, self.config.width)))))
-        rotation = rotation_at(
-            prefix.length[:, None] + torch.arange(horizon, device=noisy.device), self.config.head_dim
-        )
+        horizon, condition = noisy.shape[1], self.condition(time)
+        positions = prefix.length[:, None] + torch.arange(horizon, device=noisy.device)
+        rotation = rotation_at(positions, self.config.head_dim)
         # Paper: action tokens see everything, which is the whole prefix and each other.
         mask = F.pad(prefix.valid, (0, horizon), value=True)[:, None, None]  # (B, 1, 1, N + H)
 

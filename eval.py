@@ -57,6 +57,8 @@ class Options:
     """A control: the policy gets black pictures. What it still solves needs no vision."""
     blank_memory: bool = False
     """A control: the bank is emptied before each decision."""
+    compile: bool = False
+    """For a GPU: spend some minutes on torch.compile, and then decide faster."""
     prompt: PromptFormat | None = None
     """For a released pi0.5: the prompt format that it was trained with, if the printed one is wrong."""
     tokenizer: str | None = None
@@ -163,7 +165,7 @@ def evaluate_on_data(options: Options) -> None:
         "seed": options.seed,
         "held_out": bool(held_out),
     }
-    print(compare(Policy(checkpoint), chosen, folder, settings))
+    print(compare(Policy(checkpoint, compile=options.compile), chosen, folder, settings))
     print(f"results.json and plots are in {folder}")
 
 
@@ -215,7 +217,7 @@ def evaluate(options: Options) -> Results:
 
     if tiny:
         torch.set_num_threads(1)  # it gains nothing from more, and idle threads spin on the simulators' cores
-    roll_out(Policy(checkpoint), bench, jobs, results, options)
+    roll_out(Policy(checkpoint, compile=options.compile), bench, jobs, results, options)
     print(results.finish(jobs, options.ckpt))
     print(f"results.json, episodes.jsonl and videos are in {folder}")
     return results

@@ -12,7 +12,7 @@ Axes: B batch, M entries of a bank, E entries in all, N tokens of a decision, D 
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -33,21 +33,29 @@ class MemoryConfig:
     heads: int = 8  # Ours
 
 
+class Entries(NamedTuple):
+    """All that retrieval needs of earlier decisions' X. None of it depends on the present, so it is computed once."""
+
+    means: Tensor  # (E, D), over each entry's tokens
+    keys: Tensor  # (E, layers, N, D)
+    values: Tensor  # (E, layers, N, D)
+
+
 class Bank(NamedTuple):
     """One bank per episode. It is a value of fixed shape that the caller keeps; the model holds no state."""
 
-    tokens: Tensor  # (B, M, N, D), oldest first
+    entries: Entries  # with the axes (B, M) in place of E, oldest first
     valid: Tensor  # (B, M), False for unused slots
 
-    def append(self, entry: Tensor) -> "Bank":  # entry: (B, N, D)
+    def append(self, new: Entries) -> "Bank":  # one new entry per bank
         # Paper: append after retrieval, and drop the oldest entry when full.
-        tokens = torch.cat([self.tokens[:, 1:], entry[:, None]], dim=1)
-        return Bank(tokens, F.pad(self.valid[:, 1:], (0, 1), value=True))
+        parts = (torch.cat([old[:, 1:], part[:, None]], dim=1) for old, part in zip(self.entries, new, strict=True))
+        return Bank(Entries(*parts), F.pad(self.valid[:, 1:], (0, 1), value=True))
 
-    def table(self) -> tuple[Tensor, Tensor]:
-        """The form that `Memory` reads: all entries in one table (E, N, D), and each bank as row numbers (B, M)."""
+    def table(self) -> tuple[Entries, Tensor]:
+        """The form that `Memory` reads: the entries of all banks in one table, and each bank as row numbers (B, M)."""
         rows = torch.arange(self.valid.numel(), device=self.valid.device).view_as(self.valid)
-        return self.tokens.flatten(0, 1), rows.where(self.valid, EMPTY)
+        return Entries(*(part.flatten(0, 1) for part in self.entries)), rows.where(self.valid, EMPTY)
 
 
 def relevant_and_new(now: Tensor, past: Tensor) -> Tensor:  # token means: (B, D), (B, M, D) -> (B, M)
@@ -79,12 +87,12 @@ class RetrievalLayer(nn.Module):
         self.q_proj, self.k_proj, self.v_proj, self.o_proj = (nn.Linear(width, width, bias=False) for _ in range(4))
         nn.init.zeros_(self.o_proj.weight)  # Ours: start as the identity, which leaves a pretrained pi0.5 undisturbed
 
-    def forward(self, x: Tensor, entries: Tensor, slots: Tensor, bias: Tensor) -> Tensor:
-        q = split_heads(self.q_proj(self.query_norm(x)), self.heads)
-        # Project each entry once, and only then deal it out to the banks that hold it: (E, N, D) -> (B, M * N, D).
-        entries, rows = self.entry_norm(entries), slots.flatten().clamp_min(0)  # the bias hides what EMPTY slots get
-        k, v = (projection(entries).index_select(0, rows) for projection in (self.k_proj, self.v_proj))
-        k, v = (split_heads(part.view(len(x), -1, x.shape[2]), self.heads) for part in (k, v))
+    def write(self, x: Tensor) -> tuple[Tensor, Tensor]:  # (E, N, D) -> this layer's keys and values for it
+        x = self.entry_norm(x)
+        return self.k_proj(x), self.v_proj(x)
+
+    def forward(self, x: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:  # keys: (B, M * N, D)
+        q, k, v = (split_heads(part, self.heads) for part in (self.q_proj(self.query_norm(x)), keys, values))
         # Paper: one softmax over all tokens n of all entries j, of q . k_jn / sqrt(d) + beta * s_j.
         return x + self.o_proj(attention(q, k, v, bias.to(q.dtype)))
 
@@ -96,30 +104,36 @@ class Memory(nn.Module):
         self.layers = nn.ModuleList(RetrievalLayer(width, config.heads) for _ in range(config.depth))
         self.gate = nn.Linear(2 * width, width)
 
+    def write(self, x: Tensor) -> Entries:  # (E, N, D)
+        keys, values = zip(*(cast(RetrievalLayer, layer).write(x) for layer in self.layers), strict=True)
+        return Entries(x.float().mean(dim=1), torch.stack(keys, dim=1), torch.stack(values, dim=1))
+
     @torch.no_grad()
-    def bias(self, now: Tensor, entries: Tensor, slots: Tensor) -> Tensor:  # -> (B, M)
+    def bias(self, now: Tensor, entries: Entries, slots: Tensor) -> Tensor:  # -> (B, M)
         """What each entry adds to the attention logits of its tokens.
 
         Ours: in float32, and with no gradient. It is a fixed rule, and dividing by a small std would magnify one.
         """
         valid = slots != EMPTY
-        score = relevant_and_new(now.float().mean(dim=1), entries.float().mean(dim=1)[slots])
+        score = relevant_and_new(now.float().mean(dim=1), entries.means[slots])
         bias = self.config.beta * standardise(score, valid) / self.config.tau
         # Unused slots get no attention. In a wholly empty bank that would make the softmax 0/0, so there we leave
         # them open, and `forward` throws the result away.
         return bias.masked_fill(~valid & valid.any(dim=1, keepdim=True), -torch.inf)
 
-    def forward(self, now: Tensor, entries: Tensor, slots: Tensor) -> Tensor:
-        """Fuse the tokens `now` (B, N, D) with their banks. Bank b holds the rows slots[b] (M,) of `entries` (E, N, D).
+    def forward(self, now: Tensor, entries: Entries, slots: Tensor) -> Tensor:
+        """Fuse the tokens `now` (B, N, D) with their banks. Bank b holds the rows slots[b] (M,) of `entries`.
 
         Why row numbers, and not one (M, N, D) tensor per bank? In training, neighbouring decisions of a clip have
         all but one entry in common.
         """
         # Paper: the layers share one bias, and an entry's tokens share its value. (B, M) -> (B, 1, 1, M * N)
-        bias = self.bias(now, entries, slots).repeat_interleave(entries.shape[1], dim=1)[:, None, None]
-        retrieved = now
-        for layer in self.layers:
-            retrieved = layer(retrieved, entries, slots, bias)
+        bias = self.bias(now, entries, slots).repeat_interleave(now.shape[1], dim=1)[:, None, None]
+        retrieved, rows = now, slots.flatten().clamp_min(0)  # the bias hides what EMPTY slots get
+        for layer, *parts in zip(self.layers, entries.keys.unbind(1), entries.values.unbind(1), strict=True):
+            # Deal the entries out to the banks that hold them: (E, N, D) -> (B, M * N, D).
+            keys, values = (part.index_select(0, rows).view(len(now), -1, now.shape[2]) for part in parts)
+            retrieved = layer(retrieved, keys, values, bias)
 
         # Paper: a learned element-wise gate. Ours: g = sigmoid(W [X; M] + b), and the output is g M + (1 - g) X.
         gate = self.gate(torch.cat([now, retrieved], dim=-1)).sigmoid()

@@ -33,7 +33,7 @@ from pipeline.policy import Observation, Policy
 from pipeline.prompt import PromptFormat
 
 MAX_BYTES = 64 * 2**20  # per request. The G2's three cameras at full size take 9 MB.
-MAX_CLIENTS = 64  # at a time. At the paper's size, each one's memory takes over 100 MB.
+MAX_CLIENTS = 64  # at a time. At the paper's size, each one's memory takes over 200 MB.
 OPENPI_CAMERAS = ("observation/image", "observation/wrist_image")  # its names on LIBERO
 
 
@@ -47,6 +47,8 @@ class Options:
     """Any address that other machines can reach needs STVLA_API_KEY."""
     port: int = 8000
     """0 takes any free one."""
+    compile: bool = False
+    """For a GPU: spend some minutes on torch.compile before listening, and then decide faster."""
     prompt: PromptFormat | None = None
     """For a released pi0.5, as in eval.py."""
     tokenizer: str | None = None
@@ -149,7 +151,9 @@ def start(options: Options) -> Server:
             f"other machines can reach {address[0]}. Set STVLA_API_KEY to a secret, here and at the client."
         )
     checkpoint = Checkpoint.load(options.ckpt, prompt=options.prompt, tokenizer=options.tokenizer)
-    service = Service(Policy(checkpoint), greeting(checkpoint, fingerprint(options.ckpt)), api_key)
+    service = Service(
+        Policy(checkpoint, compile=options.compile), greeting(checkpoint, fingerprint(options.ckpt)), api_key
+    )
     service.warm_up()
     logging.getLogger("websockets").addHandler(logging.NullHandler())  # a client that hangs up is no news
     return serve(
@@ -165,7 +169,7 @@ def start(options: Options) -> Server:
 
 @short_errors()
 def main(argv: Sequence[str] | None = None) -> None:
-    options = tyro.cli(Options, args=argv)
+    options = tyro.cli(Options, args=argv, config=(tyro.conf.FlagCreatePairsOff,))
     with start(options) as server:
         print(f"Serving {options.ckpt} at ws://{options.host}:{server.socket.getsockname()[1]}", flush=True)
         server.serve_forever()

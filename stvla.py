@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from action_expert import ActionExpert, ExpertConfig, Prefix, draw_time
 from backbones.paligemma import Gemma, GemmaConfig, SigLIP, SigLIPConfig
 from backbones.vggt import VGGT, VGGTConfig
-from memory import Bank, Memory, MemoryConfig
+from memory import Bank, Entries, Memory, MemoryConfig
 from spatial import SpatialCompressor, SpatialConfig
 
 
@@ -171,11 +171,13 @@ class STVLA(nn.Module):
         """Paper: memory is reset at each episode boundary. Starting from this state is the whole of a reset."""
         config, zeros = self.config, self.projector.bias.new_zeros
         earlier = config.spatial.frames - 1 if config.spatial else 0
-        capacity = config.memory.capacity if config.memory else 0
+        capacity, layers = (config.memory.capacity, config.memory.depth) if config.memory else (0, 0)
         tokens = config.cameras * config.siglip.patches + (config.spatial.tokens if config.spatial else 0)
+        keys = zeros(batch, capacity, layers, tokens, config.gemma.width, dtype=self.projector.weight.dtype)
+        entries = Entries(means=zeros(batch, capacity, config.gemma.width), keys=keys, values=keys.clone())
         return State(
             frames=zeros(batch, earlier, *config.vggt.grid, config.vggt.width),
-            bank=Bank(zeros(batch, capacity, tokens, config.gemma.width), zeros(batch, capacity, dtype=torch.bool)),
+            bank=Bank(entries, valid=zeros(batch, capacity, dtype=torch.bool)),
             clock=zeros(batch, dtype=torch.long),
         )
 
@@ -192,7 +194,7 @@ class STVLA(nn.Module):
             x = torch.cat([x, self.spatial.project(z)], dim=1)
         if self.config.memory:
             # Paper: read first, then append. Ours: the entry is X from before the fusion.
-            x, bank = self.memory(x, *bank.table()), bank.append(x)
+            x, bank = self.memory(x, *bank.table()), bank.append(self.memory.write(x))
         return x, State(frames, bank, clock + 1)
 
     @torch.no_grad()
@@ -229,7 +231,7 @@ class STVLA(nn.Module):
                 entries = torch.cat([entries, self.spatial.project(means)], dim=1)
 
         if self.config.memory:
-            x = self.memory(x, entries, batch.slots)
+            x = self.memory(x, self.memory.write(entries), batch.slots)
         return x, losses
 
     def forward(self, batch: Batch, noise: Noise) -> dict[str, Tensor]:

@@ -34,7 +34,7 @@ from pipeline.data import sources
 from pipeline.data.demos import read_episode
 from pipeline.data.episode import Episode
 from pipeline.data.keys import Keys, dimensions
-from pipeline.device import cast_frozen
+from pipeline.device import cast_frozen, compute_dtype
 from pipeline.errors import UserError, short_errors
 from pipeline.preprocess import Preprocessor
 from pipeline.pretrained import load_pi05, load_vggt, read_tensors, read_tokenizer
@@ -283,7 +283,7 @@ def train(options: Options, world: parallel.World | None = None) -> tuple[Path, 
                 f"Memory: the last {config.memory.capacity} decisions, or {config.memory.capacity * bench.stride} steps"
             )
         if recipe.pretrained:
-            cast_frozen(model, world.device)
+            cast_frozen(model, compute_dtype(world.device, config))
             parallel.recompute_activations(model)
         parallel.distribute(model, world, shard=recipe.pretrained and not options.lora)
 

@@ -16,10 +16,22 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Te
     """softmax(q k^T / sqrt(d) + mask) v, with the heads joined again. The project's only attention function.
 
     q is (B, h, N, d). k and v are (B, h, L, d), or (B, 1, L, d) when all heads share them. Returns (B, N, h * d).
-    The mask broadcasts to (B, h, N, L). It is either boolean (True: may look) or a float that is added to the logits.
+    The mask broadcasts to (B, 1, N, L). It is either boolean (True: may look) or a float that is added to the logits.
     """
-    k, v = (x.expand(-1, q.shape[1], -1, -1) for x in (k, v))
-    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2).flatten(2)
+    if q.is_cuda or q.dtype != torch.bfloat16:
+        k, v = (x.expand(-1, q.shape[1], -1, -1) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2).flatten(2)
+
+    # torch's fused kernel leaves a CPU's bfloat16 units idle, so there the equation itself is over twice as fast.
+    # One key head at a time, which keeps the (N, L) weights in the cache.
+    bias = torch.where(mask, 0, -torch.inf).to(q.dtype) if mask is not None and mask.dtype == torch.bool else mask
+    heads = []
+    for queries, keys, values in zip(q.chunk(k.shape[1], dim=1), k.unbind(1), v.unbind(1), strict=True):
+        logits = (queries * q.shape[3] ** -0.5).flatten(1, 2) @ keys.contiguous().mT  # (B, sharing heads * N, L)
+        if bias is not None:
+            logits = (logits.unflatten(1, queries.shape[1:3]) + bias).flatten(1, 2)
+        heads.append((logits.softmax(dim=-1) @ values.contiguous()).view(queries.shape).transpose(1, 2))
+    return torch.cat(heads, dim=2).flatten(2)
 
 
 class Attention(nn.Module):
@@ -47,9 +59,8 @@ class MLP(nn.Module):
         return self.fc2(F.gelu(self.fc1(x), approximate=self.gelu))
 
 
-Rotation = tuple[
-    Tensor, Tensor
-]  # the cosines and sines of RoPE's angles, in float32. Each broadcasts to (B, h, N, d/2).
+# The cosines and sines of RoPE's angles, in float32. Each broadcasts to (B, h, N, d/2).
+Rotation = tuple[Tensor, Tensor]
 
 
 def rope(x: Tensor, rotation: Rotation) -> Tensor:  # (B, h, N, d) -> (B, h, N, d)

@@ -68,12 +68,13 @@ class Block(nn.Module):
         self.mlp = MLP(width, config.mlp_dim, gelu="none")
         self.ls1, self.ls2 = nn.Parameter(torch.ones(width)), nn.Parameter(torch.ones(width))
 
-    def forward(self, x: Tensor, rotation: Rotation | None = None) -> Tensor:  # (B, N, D) -> (B, N, D)
+    def forward(self, x: Tensor, rotation: Rotation | None = None, keep: int | None = None) -> Tensor:
+        """(B, N, D) -> (B, N, D), or only the first `keep` tokens of that. The others are then just keys and values."""
         q, k, v = (split_heads(part, self.heads) for part in self.qkv(self.norm1(x)).chunk(3, dim=-1))
         q, k = self.q_norm(q), self.k_norm(k)
         if rotation is not None:
             q, k = rope(q, rotation), rope(k, rotation)
-        x = x + self.ls1 * self.proj(attention(q, k, v))
+        x = x[:, :keep] + self.ls1 * self.proj(attention(q[:, :, :keep], k, v))
         return x + self.ls2 * self.mlp(self.norm2(x))
 
 
@@ -118,8 +119,8 @@ class VGGT(nn.Module):
         self.frame_blocks = nn.ModuleList(Block(config, qk_norm=True) for _ in range(config.depth))
         self.inter_frame_blocks = nn.ModuleList(Block(config, qk_norm=True) for _ in range(config.depth))
 
-    def aggregate(self, window: Tensor) -> Tensor:
-        """Frames from `self.encoder`, (B, K, R, C, D) -> all their tokens, (B, K, N, 2D), the special ones first."""
+    def aggregate(self, window: Tensor, first_only: bool = False) -> Tensor:
+        """Frames from `self.encoder`, (B, K, R, C, D) -> all their tokens, (B, K or 1, N, 2D), the special first."""
         batch, frames, rows, columns, _ = window.shape
         tokens = torch.cat([self.camera_token, self.register_token], dim=2)[:, [0] + [1] * (frames - 1)]
         special = tokens.shape[2]
@@ -129,11 +130,12 @@ class VGGT(nn.Module):
             alone = within(x.flatten(0, 1), rotation).unflatten(0, (batch, frames))
             # The first n tokens of every frame form one sequence. No RoPE: a pixel means another place in each view.
             n = special if layer in self.config.register_attention_layers else x.shape[2]
-            together = across(alone[:, :, :n].flatten(1, 2)).unflatten(1, (frames, n))
-            x = torch.cat([together, alone[:, :, n:]], dim=2)
-        return torch.cat([alone, x], dim=-1)  # both halves of the last layer, with no final norm
+            kept = 1 if first_only and across is self.inter_frame_blocks[-1] else frames  # nothing reads the others
+            together = across(alone[:, :, :n].flatten(1, 2), keep=kept * n).unflatten(1, (kept, n))
+            x = torch.cat([together, alone[:, :kept, n:]], dim=2)
+        return torch.cat([alone[:, :kept], x], dim=-1)  # both halves of the last layer, with no final norm
 
     def forward(self, window: Tensor) -> Tensor:  # (B, K, R, C, D) -> (B, R, C, 2D)
         """The patch features of the window's first frame, which is the reference view."""
         rows, columns = window.shape[2:4]
-        return self.aggregate(window)[:, 0, -rows * columns :].unflatten(1, (rows, columns))
+        return self.aggregate(window, first_only=True)[:, 0, -rows * columns :].unflatten(1, (rows, columns))

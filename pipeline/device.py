@@ -6,28 +6,40 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stvla import Config
+
+LARGE_WIDTH = 512
+
 
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def compute_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 on the GPUs that have it. Most CPUs only emulate it."""
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float32
+def is_large(config: Config) -> bool:
+    """Whether matrix products take most of the time. In a small model, Python does."""
+    return config.gemma.width >= LARGE_WIDTH
 
 
-def precision(device: torch.device) -> torch.autocast:
-    """Matrix products in the device's dtype. Norms, softmax and the residual stream stay in float32."""
+def compute_dtype(device: torch.device, config: Config) -> torch.dtype:
+    """bfloat16 where the hardware has it. Emulated, it is far slower than float32."""
+    if device.type == "cuda":
+        pays = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        pays = is_large(config) and torch.cpu.get_capabilities().get("avx512_bf16", False)
+    return torch.bfloat16 if pays else torch.float32
+
+
+def precision(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """Matrix products in `dtype`. Norms, and the residual streams of the backbones, stay in float32."""
     # No cache of the cast weights, which would hold a second copy of the whole model.
-    return torch.autocast(device.type, torch.bfloat16, compute_dtype(device) == torch.bfloat16, cache_enabled=False)
+    return torch.autocast(device.type, torch.bfloat16, dtype == torch.bfloat16, cache_enabled=False)
 
 
-def cast_frozen(model: nn.Module, device: torch.device) -> None:
+def cast_frozen(model: nn.Module, dtype: torch.dtype) -> None:
     """Keep frozen matrices in the dtype that they are used in. That halves their memory, and changes no result."""
     for layer in model.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d) and not layer.weight.requires_grad:
-            layer.weight.data = layer.weight.data.to(compute_dtype(device))
+            layer.weight.data = layer.weight.data.to(dtype)
 
 
 def map_tensors(function: Callable[..., Tensor], *values: Any) -> Any:

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from pipeline import fast
 from pipeline.checkpoint import Checkpoint
-from pipeline.device import best_device, cast_frozen, map_tensors, precision, to_device
+from pipeline.device import best_device, cast_frozen, compute_dtype, is_large, map_tensors, precision, to_device
 from pipeline.errors import UserError
 from stvla import Inputs, State
 
@@ -28,17 +29,26 @@ def as_array(value: Any) -> np.ndarray:
 
 
 class Policy:
-    def __init__(self, checkpoint: Checkpoint, device: str | None = None) -> None:
+    def __init__(self, checkpoint: Checkpoint, device: str | None = None, compile: bool = False) -> None:
         self.device = torch.device(device) if device else best_device()
-        cast_frozen(checkpoint.model.requires_grad_(False), self.device)
-        self.model = checkpoint.model.to(self.device).eval()
+        self.dtype = compute_dtype(self.device, checkpoint.model.config)
+        self.model = checkpoint.model.requires_grad_(False).eval()
+        if is_large(self.model.config):
+            fast.tabulate_time(self.model.expert)
+        cast_frozen(self.model, self.dtype)
+        self.model.to(self.device)
+        if compile:
+            fast.compile_decision(self.model, self.device)
+        elif self.device.type == "cpu" and self.dtype == torch.bfloat16:
+            fast.pack_weights(self.model)
+            fast.keep_freed_memory()
         self.preprocessor = checkpoint.preprocessor
         self.stride = self.preprocessor.stride
         self.rows: dict[Hashable, tuple[State, torch.Generator]] = {}  # each environment's history, and its noise
 
     @classmethod
-    def load(cls, source: str | Path, device: str | None = None) -> "Policy":
-        return cls(Checkpoint.load(source), device)
+    def load(cls, source: str | Path, device: str | None = None, compile: bool = False) -> "Policy":
+        return cls(Checkpoint.load(source), device, compile)
 
     def reset(self, row: Hashable | None = None, seed: int = 0) -> None:
         """Start a new episode in one row or, by default, in all. Its noise then depends on `seed` alone."""
@@ -72,7 +82,7 @@ class Policy:
         noise = torch.stack([torch.randn(shape, generator=generator) for generator in generators])
         state = map_tensors(lambda *parts: torch.cat(parts), *states)
 
-        with precision(self.device):
+        with precision(self.device, self.dtype):
             actions, state = self.model.act(to_device(inputs, self.device), state, noise.to(self.device))
         if not actions.isfinite().all():
             raise UserError("the policy's actions are not finite. Its weights are damaged: use another checkpoint.")

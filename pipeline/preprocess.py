@@ -38,8 +38,8 @@ class Normaliser:
 
     @classmethod
     def fit(cls, values: np.ndarray) -> "Normaliser":  # (frames, dimensions)
-        least, low, high, most = np.transpose(
-            [np.quantile(column.astype(np.float64), [0, 0.01, 0.99, 1]) for column in values.T]
+        least, low, high, most = np.stack(
+            [np.quantile(column.astype(np.float64), [0, 0.01, 0.99, 1]) for column in values.T], axis=1
         )
         # Ours: a dimension that moves only rarely has almost equal percentiles, and would map to the thousands.
         rare = high - low < (most - least) / 20

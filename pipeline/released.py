@@ -12,7 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from envs import benchmark
@@ -69,7 +68,7 @@ def from_lerobot(folder: Path, config: dict[str, Any], name: str) -> Conventions
     def normaliser(key: str, kind: str) -> Normaliser:
         mode = config["normalization_mapping"][kind]
         names = {"QUANTILES": "q01 q99", "QUANTILE10": "q10 q90", "MIN_MAX": "min max", "MEAN_STD": "mean std"}[mode]
-        a, b = (np.float64(found[f"{key}.{name}"].flatten().tolist()) for name in names.split())
+        a, b = (found[f"{key}.{name}"].flatten().double() for name in names.split())
         low, high = (a - b, a + b) if mode == "MEAN_STD" else (a, b)  # (x - mean) / std maps mean +- std to +-1
         return Normaliser(low.tolist(), high.tolist())
 

@@ -8,7 +8,7 @@ import json
 import os
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -89,7 +89,7 @@ class Mikasa(Env):
             import mikasa_robo_suite.rl.memory_envs  # noqa: F401 (registers the tasks)
             import torch
 
-            self.world: Any = gym.make(
+            made = gym.make(
                 f"{task.name}-v0",
                 control_mode="pd_ee_delta_pose",  # the default is in joint space
                 obs_mode="none",  # we render on demand. The modes with state would also hold the answer.
@@ -97,7 +97,8 @@ class Mikasa(Env):
                 sim_backend="cpu",
                 render_backend="gpu" if torch.cuda.is_available() else "cpu",
                 reconfiguration_freq=0,  # do not rebuild the scene for each episode
-            ).unwrapped
+            )
+        self.world = cast(Any, made.unwrapped)
         if not torch.cuda.is_available():
             simplify_housing(self.world)
         # The things to choose from, under the names that the task has for them, and the step from which they show.

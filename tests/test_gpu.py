@@ -28,9 +28,10 @@ def episode(tmp_path, monkeypatch):
     return random_episode(tmp_path / "data/a.npz", 30)
 
 
-def test_bfloat16_on_the_gpu_acts_like_float32_on_the_cpu(episode):
-    random_checkpoint().save(Path("run"))
-    gpu, cpu = Policy.load("run", "cuda"), Policy.load("run", "cpu")
+@pytest.mark.parametrize("compile", [False, True])
+def test_bfloat16_on_the_gpu_acts_like_float32_on_the_cpu(compile, episode):
+    random_checkpoint("state").save(Path("run"))
+    gpu, cpu = Policy.load("run", "cuda", compile), Policy.load("run", "cpu")
     for observation in observations(episode):
         assert np.abs(gpu.act(observation) - cpu.act(observation)).mean() < 0.05
 
@@ -59,7 +60,7 @@ def test_lora_at_full_size_takes_no_more_memory_than_it_announces(episode, tmp_p
     with world.device:
         model = stvla.STVLA(config)
     lora.attach(model)
-    train.cast_frozen(model, world.device)
+    train.cast_frozen(model, torch.bfloat16)
     train.parallel.recompute_activations(model)
     torch.cuda.reset_peak_memory_stats()
     trainer = train.Trainer(Checkpoint(model, pre, {}), recipe, world, tmp_path, "test")

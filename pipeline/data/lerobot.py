@@ -66,7 +66,7 @@ def locate_videos(root: Path, info: dict[str, Any], key: str, numbers: list[int]
         return
     # Each camera numbers its files in its own way. The data files' numbers would give other episodes' pictures.
     columns = [f"videos/{key}/{name}" for name in ("chunk_index", "file_index", "from_timestamp", "to_timestamp")]
-    places = {}
+    places: dict[int, Any] = {}
     for path in visible(root / "meta/episodes", "*.parquet"):
         table = open_table(path).read(["episode_index", *columns]).to_pydict()
         if any(column not in table for column in columns):

@@ -83,6 +83,6 @@ def read_pictures(path: Path, column: str, rows: np.ndarray, frames: Sequence[in
             table = file.read_row_groups(range(first, last + 1), [column], use_threads=False)
             cells = [table[column][int(row - starts[first])].as_py() for row in wanted]
             encoded = [cell["bytes"] if isinstance(cell, dict) else cell for cell in cells]  # a struct, or bare bytes
-            return np.stack([Image.open(io.BytesIO(each)).convert("RGB") for each in encoded])
+            return np.stack([np.asarray(Image.open(io.BytesIO(each)).convert("RGB")) for each in encoded])
         except (pa.ArrowException, OSError, KeyError):
             raise unreadable(path, f"a picture in {column} does not decode") from None

@@ -19,7 +19,7 @@ def count_frames(path: Path) -> int:
         with av.open(str(path), container_options={"codec_whitelist": "none"}) as container:
             index = container.streams.video[0].index_entries
             last = index[len(index) - 1]
-            if last.pos + last.size > container.size:
+            if last.pos + last.size > path.stat().st_size:
                 raise unreadable(path, "it ends before its last frame")
             return len(index)
     except (av.FFmpegError, IndexError) as error:

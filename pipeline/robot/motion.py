@@ -24,7 +24,8 @@ class Plan:
 
     def __init__(self, pose: np.ndarray) -> None:
         self.now = self.joined = 0.0
-        self.steps, self.actions, self.gap = np.zeros(1), pose[None], np.zeros_like(pose)
+        self.steps: np.ndarray = np.zeros(1)
+        self.actions, self.gap = pose[None], np.zeros_like(pose)
 
     def follow(self, decision: int, chunk: np.ndarray, target: np.ndarray) -> None:
         """Go over to the chunk that was decided at that step. Its action j is where to be j + 1 steps later.

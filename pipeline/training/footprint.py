@@ -41,14 +41,14 @@ def estimate(config: Config, recipe: Recipe, clip: int, adapt: bool, world: Worl
         lora.attach(model)
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     frozen = sum(weight.numel() for weight in model.parameters()) - trainable
-    size = compute_dtype(world.device).itemsize
+    size = compute_dtype(world.device, config).itemsize
     # Float32 weights, gradients, AdamW's two moments and the moving average.
-    state = 4 * (5 if recipe.ema else 4) * trainable
+    state = 4.0 * (5 if recipe.ema else 4) * trainable
     if world.size > 1 and not adapt:  # sharded, but the text table and its gradient are whole while they are in use
         state = state / world.size + 3 * 4 * config.vocab_size * config.gemma.width
     decisions = max(min(recipe.per_pass or recipe.batch, recipe.batch), clip)
-    # On a CPU, frozen weights stay in their files, and the system keeps in memory as much of those as it can.
-    weights = size * frozen + OVERHEAD if world.device.type == "cuda" else 0
+    # On a CPU, frozen float32 weights stay in their files, and the system caches as much of those as it can.
+    weights = size * frozen + OVERHEAD if world.device.type == "cuda" or size < 4 else 0
     return trainable, frozen, (state + weights + activations(config, decisions, size)) / GIB
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from pipeline.checkpoint import Checkpoint
-from pipeline.device import map_tensors, precision, to_device
+from pipeline.device import compute_dtype, map_tensors, precision, to_device
 from pipeline.errors import UserError
 from pipeline.figures import plot_losses
 from pipeline.training import lora, run
@@ -50,7 +50,7 @@ def stop_requests() -> Iterator[list[int]]:
 class Trainer:
     def __init__(self, checkpoint: Checkpoint, recipe: Recipe, world: World, folder: Path, run_id: str) -> None:
         self.checkpoint, self.recipe, self.world, self.folder, self.run_id = checkpoint, recipe, world, folder, run_id
-        self.model = checkpoint.model
+        self.model, self.dtype = checkpoint.model, compute_dtype(world.device, checkpoint.model.config)
         self.descent = Descent(self.model, muon=not recipe.pretrained, weight_decay=recipe.weight_decay)
         self.tensors: dict[str, Tensor] = self.model.state_dict()  # they share their memory with the model's
         self.trained = {name: self.tensors[name] for name in self.descent.weights}
@@ -69,7 +69,7 @@ class Trainer:
             batch = to_device(batch, self.world.device)
             if learn and self.recipe.augment:
                 batch = augment(batch, generators)
-            with torch.set_grad_enabled(learn), precision(self.world.device):
+            with torch.set_grad_enabled(learn), precision(self.world.device, self.dtype):
                 losses = self.model(batch, noise)
             if learn:
                 (share * losses["loss"]).backward()
@@ -134,7 +134,8 @@ class Trainer:
             tqdm(total=last, initial=self.step, desc="training", disable=not writes) as bar,
             stop_requests() as stops,
         ):
-            asked, shown = time.monotonic(), {}
+            asked = time.monotonic()
+            shown: dict[str, str] = {}
             for passes in batches:
                 waited = time.monotonic() - asked
                 line = self.learn(passes)

@@ -104,7 +104,7 @@ class Options:
             if given[name] != recorded.get(name):
                 was = recorded.get(name, "its default")
                 raise UserError(f"this run has {was} for --{name.replace('_', '-')}. Leave it out, or start a new run.")
-        values = {
+        values: dict[str, Any] = {
             name: tuple(value) if isinstance(value, list) else value for name, value in (recorded | given).items()
         }
         return replace(self, **values)
