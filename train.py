@@ -13,9 +13,7 @@ import importlib.util
 import math
 import shlex
 import uuid
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,17 +25,16 @@ from huggingface_hub import cached_assets_path
 
 import collect
 import quickstart
-from envs import Benchmark, benchmark
+from envs import benchmark
 from pipeline import hub
 from pipeline.checkpoint import Checkpoint
 from pipeline.data import sources
 from pipeline.data.demos import read_episode
 from pipeline.data.episode import Episode
-from pipeline.data.keys import Keys, dimensions
+from pipeline.data.keys import Keys
 from pipeline.device import cast_frozen, compute_dtype
 from pipeline.errors import UserError, short_errors
-from pipeline.preprocess import Preprocessor
-from pipeline.pretrained import load_pi05, load_vggt, read_tensors, read_tokenizer
+from pipeline.pretrained import read_tokenizer
 from pipeline.prompt import Words
 from pipeline.training import lora, parallel, run, scratch, start
 from pipeline.training.clips import Clips
@@ -45,20 +42,8 @@ from pipeline.training.footprint import check_room
 from pipeline.training.loader import Steps
 from pipeline.training.loop import Trainer
 from pipeline.training.options import Options
-from pipeline.training.recipes import RECIPES, Recipe, choose_preset
-from stvla import PRESETS, STVLA, Config
-
-
-def ablated(config: Config, preset: Config, options: Options) -> Config:
-    """`config` with both of STVLA's parts, except as the ablation options say."""
-    spatial, memory = config.spatial or preset.spatial, config.memory or preset.memory
-    assert spatial and memory
-    spatial = replace(spatial, frames=options.frames or spatial.frames)
-    beta = memory.beta if options.beta is None else options.beta
-    memory = replace(memory, beta=beta, capacity=options.capacity or memory.capacity)
-    return replace(
-        config, spatial=None if options.no_spatial else spatial, memory=None if options.no_memory else memory
-    )
+from pipeline.training.recipes import RECIPES, choose_preset
+from stvla import PRESETS
 
 
 def get_episodes(options: Options, name: str, pretrained: bool) -> tuple[list[Episode], list[Episode]]:
@@ -82,49 +67,6 @@ def get_episodes(options: Options, name: str, pretrained: bool) -> tuple[list[Ep
     return sources.hold_out(episodes)
 
 
-def describe(episodes: Sequence[Episode], held_out: Sequence[Episode], bench: Benchmark) -> list[str]:
-    """Say what the data cover. Returns the names of the simulator's tasks, as far as they can be told here."""
-    steps, texts = sum(len(each.actions) for each in episodes), {each.instruction(0) for each in episodes}
-    print(
-        f"Data: {len(episodes)} episodes of {steps} steps in all, {len(texts)} instructions; {len(held_out)} held out"
-    )
-    with suppress(UserError):  # training needs no simulator, and a cluster may have none
-        tasks = bench.covered(texts | {each.task for each in episodes if each.task})
-        have, exist = (Counter(task.suite for task in each) for each in (tasks, bench.env.tasks()))
-        print("Tasks covered:", ", ".join(f"{have[suite]} of {exist[suite]} in {suite}" for suite in have) or "none")
-        return [task.name for task in tasks]
-    return list(dict.fromkeys(each.task for each in episodes if each.task))
-
-
-def conventions(
-    episodes: Sequence[Episode], config: Config, bench: Benchmark, recipe: Recipe, options: Options, words: Any
-) -> Preprocessor:
-    """Fit the model's widths, the statistics and `tiny`'s vocabulary to the data."""
-    state_dim, action_dim = episodes[0].states.shape[1], episodes[0].actions.shape[1]
-    if recipe.pretrained and action_dim > config.expert.action_dim:
-        raise UserError(f"pi0.5 takes 32 action values, and these data have {action_dim}. Pass --action 'NAME[0:32]'.")
-    texts = {text for episode in episodes for text in episode.instructions.values()}
-    if isinstance(words, Words):
-        words = Words(dict.fromkeys(words.vocabulary + Words.fit(recipe.prompt, texts).vocabulary))
-    # Pretrained weights fix the widths of the actions and the vocabulary. From scratch, we take just what is needed.
-    config = replace(
-        config,
-        expert=replace(
-            config.expert, horizon=bench.horizon, **({} if recipe.pretrained else {"action_dim": action_dim})
-        ),
-        vocab_size=config.vocab_size if recipe.pretrained else words.vocab_size(),
-        cameras=len(episodes[0].cameras),
-        state_dim=state_dim if recipe.prompt == "token" else 0,
-    )
-    asked = dimensions(bench.delta if options.delta is None else options.delta, min(state_dim, action_dim))
-    state, action, delta = start.statistics(episodes, asked, bench.horizon)
-    if still := [index for index in range(action_dim) if action.low[index] == action.high[index]]:
-        print(f"Action values {still} never change in the data, so the policy will keep them as they are there.")
-    pre = Preprocessor(config, tuple(episodes[0].cameras), bench.stride, state, action, recipe.prompt, words, delta)
-    pre.prompt(list(texts), np.tile(state.high, (len(texts), 1)))  # refuses a prompt that is too long, now
-    return pre
-
-
 def with_depth(clips: Clips) -> Clips:
     """What the geometry stand-in learns from: these data if they have depth, and otherwise the built-in world."""
     if all(episode.depth for episode in clips.episodes):
@@ -134,24 +76,6 @@ def with_depth(clips: Clips) -> Clips:
     episodes = [read_episode(path) for path in paths]
     robot = replace(clips.preprocessor, cameras=tuple(episodes[0].cameras), stride=episodes[0].spacing)
     return Clips(episodes, robot, clips.length)
-
-
-@contextmanager
-def reporting(project: str | None, folder: Path, record: dict[str, Any]) -> Iterator[Callable[[dict], object]]:
-    """Yields what to call with each line of metrics."""
-    if project is None:
-        yield lambda line: None
-        return
-    import wandb
-
-    try:
-        session = wandb.init(project=project, id=record["id"], resume="allow", dir=folder, config=record["options"])
-    except wandb.Error as error:
-        raise UserError(
-            f"Weights & Biases: {error}. Run wandb login or set WANDB_MODE=offline, then --resume."
-        ) from None
-    with session:
-        yield lambda line: session.log(line, step=line["step"])
 
 
 def train(options: Options, world: parallel.World | None = None) -> tuple[Path, dict[str, Any]]:
@@ -188,7 +112,7 @@ def train(options: Options, world: parallel.World | None = None) -> tuple[Path, 
         peak_rate=recipe.peak_rate if options.lr is None else options.lr,
         prompt=options.prompt or (earlier.preprocessor.prompt_format if earlier else recipe.prompt),
     )
-    config = ablated(earlier.model.config if earlier else PRESETS[preset], PRESETS[preset], options)
+    config = start.ablated(earlier.model.config if earlier else PRESETS[preset], PRESETS[preset], options)
 
     # 2. Will it fit, and can the pretrained files be had? Both are asked before any long download.
     needed = ["vggt"] * bool(config.spatial and not (earlier and earlier.model.config.spatial))
@@ -209,7 +133,7 @@ def train(options: Options, world: parallel.World | None = None) -> tuple[Path, 
         if name != "custom" and episode.bench not in (None, name):
             raise UserError(f"{episode.name} shows {episode.bench}, and this run is {name}. Change --bench or --data.")
     sources.check_stride(episodes + held_out, bench.stride)
-    tasks = describe(episodes, held_out, bench)
+    tasks = sources.describe(episodes, held_out, bench)
     data = hashlib.sha256("".join(episode.fingerprint() for episode in episodes).encode()).hexdigest()
     if record.get("data", data) != data:
         raise UserError(
@@ -219,7 +143,7 @@ def train(options: Options, world: parallel.World | None = None) -> tuple[Path, 
         fitted = start.fit_to_cameras(config, episodes[0], recipe.pretrained)
         config = replace(config, vggt=fitted.vggt) if earlier else fitted
     words = read_tokenizer(paths["tokenizer"]) if "tokenizer" in paths else Words([])
-    preprocessor = conventions(
+    preprocessor = start.conventions(
         episodes, config, bench, recipe, options, earlier.preprocessor.tokenizer if earlier else words
     )
     config, clips = preprocessor.config, Clips(episodes, preprocessor, options.clip)
@@ -228,7 +152,7 @@ def train(options: Options, world: parallel.World | None = None) -> tuple[Path, 
     record |= {"preset": preset, "data": data, "options": options.record()}
     with (
         run.claimed(folder, options.resume, world),
-        reporting(options.wandb if world.rank == 0 else None, folder, record) as report,
+        run.reporting(options.wandb if world.rank == 0 else None, folder, record) as report,
     ):
         print(f"Run folder: {folder}", flush=True)
         saved, progress = run.load_state(folder, record["id"])
@@ -256,16 +180,11 @@ def train(options: Options, world: parallel.World | None = None) -> tuple[Path, 
 
         # 4. The model.
         torch.manual_seed(options.seed)
-        model = start.without_backbones(config) if recipe.pretrained else STVLA(config)
-        inherited = start.inherit(model, earlier.model, str(options.init)) if earlier else []
-        if "pi05" in paths:
-            load_pi05(model, read_tensors(paths["pi05"]))
-        if "vggt" in paths:
-            load_vggt(model.vggt, read_tensors(paths["vggt"]))
+        model, inherited = start.load_model(config, recipe.pretrained, paths, earlier, options.init)
         if not recipe.pretrained and not saved:
             rng = np.random.default_rng(options.seed)
             if not earlier:
-                scratch.initialise(model, clips, rng)
+                scratch.initialise(model, clips, rng, recipe.smooth_patches)
             if config.spatial and "vggt" not in inherited:
                 with world.in_turn():
                     scenes = with_depth(clips)

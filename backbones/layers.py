@@ -30,7 +30,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Te
         logits = (queries * q.shape[3] ** -0.5).flatten(1, 2) @ keys.contiguous().mT  # (B, sharing heads * N, L)
         if bias is not None:
             logits = (logits.unflatten(1, queries.shape[1:3]) + bias).flatten(1, 2)
-        heads.append((logits.softmax(dim=-1) @ values.contiguous()).view(queries.shape).transpose(1, 2))
+        heads.append((logits.softmax(dim=-1) @ values.contiguous()).unflatten(1, queries.shape[1:3]).transpose(1, 2))
     return torch.cat(heads, dim=2).flatten(2)
 
 

@@ -39,9 +39,9 @@ EXPERTS = {
         {
             "ShellGameTouch": 300,
             "InterceptMedium": 600,
-            "RememberColor3": 1200,
+            "RememberColor3": 800,
             "RememberColor5": 700,
-            "RememberColor9": 900,
+            "RememberColor9": 1000,
         },
         patience=60,
         push=0.3,

@@ -1,7 +1,9 @@
 """From `--data` to one list of episodes: fetch each source, read it, bring it to the robot's conventions, check it."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -152,3 +154,17 @@ def hold_out(episodes: Sequence[Episode]) -> tuple[list[Episode], list[Episode]]
     count = min(math.ceil(len(episodes) / 20), MAX_HELD_OUT) if len(episodes) > 2 else 0
     held = set(np.random.default_rng(0).choice(len(episodes), count, replace=False).tolist())
     return [each for i, each in enumerate(episodes) if i not in held], [episodes[i] for i in sorted(held)]
+
+
+def describe(episodes: Sequence[Episode], held_out: Sequence[Episode], bench: Benchmark) -> list[str]:
+    """Say what the data cover. Returns the names of the simulator's tasks, as far as they can be told here."""
+    steps, texts = sum(len(each.actions) for each in episodes), {each.instruction(0) for each in episodes}
+    print(
+        f"Data: {len(episodes)} episodes of {steps} steps in all, {len(texts)} instructions; {len(held_out)} held out"
+    )
+    with suppress(UserError):  # training needs no simulator, and a cluster may have none
+        tasks = bench.covered(texts | {each.task for each in episodes if each.task})
+        have, exist = (Counter(task.suite for task in each) for each in (tasks, bench.env.tasks()))
+        print("Tasks covered:", ", ".join(f"{have[suite]} of {exist[suite]} in {suite}" for suite in have) or "none")
+        return [task.name for task in tasks]
+    return list(dict.fromkeys(each.task for each in episodes if each.task))

@@ -25,6 +25,7 @@ class Recipe:
     weight_decay: float
     ema: float = 0  # if not 0, the checkpoint holds a moving average of the weights, with this decay
     augment: bool = False
+    smooth_patches: bool = False  # from scratch: see `scratch.smooth_filters`
 
     def rate(self, step: int) -> float:  # steps count from 1
         climbing = step / max(self.warmup * self.steps, 1)
@@ -68,7 +69,7 @@ RECIPES = {
 RECIPES["paper/g2"] = replace(RECIPES["paper"], steps=20_000)  # Paper
 # These episodes are short, and each holds only one choice, so a batch needs many more of them.
 RECIPES["tiny/tabletop"] = replace(RECIPES["tiny"], steps=1300, batch=128, draws=2, peak_rate=2e-3, cooldown=0.5)
-RECIPES["tiny/mikasa"] = replace(RECIPES["tiny/tabletop"], steps=4000)
+RECIPES["tiny/mikasa"] = replace(RECIPES["tiny/tabletop"], steps=4000, smooth_patches=True)
 
 
 def choose_preset(asked: str | None, bench: str, lora: bool = False) -> tuple[str, str]:

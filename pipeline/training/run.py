@@ -12,7 +12,7 @@ full disk, costs only the steps since the last save.
 import contextlib
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -104,3 +104,21 @@ def metrics_until(folder: Path, step: int) -> list[dict[str, float]]:
     with atomic(path) as temporary:
         temporary.write_bytes(b"".join(lines))
     return metrics
+
+
+@contextlib.contextmanager
+def reporting(project: str | None, folder: Path, record: dict[str, Any]) -> Iterator[Callable[[dict], object]]:
+    """Yields what to call with each line of metrics."""
+    if project is None:
+        yield lambda line: None
+        return
+    import wandb
+
+    try:
+        session = wandb.init(project=project, id=record["id"], resume="allow", dir=folder, config=record["options"])
+    except wandb.Error as error:
+        raise UserError(
+            f"Weights & Biases: {error}. Run wandb login or set WANDB_MODE=offline, then --resume."
+        ) from None
+    with session:
+        yield lambda line: session.log(line, step=line["step"])

@@ -23,8 +23,22 @@ SCENES = 100  # episodes of each task of the built-in world, for data that have 
 MAX_EPISODES = 500  # bounds the memory; more would not be seen in so few steps
 
 
+def smooth_filters(patches: nn.Conv2d, pictures: Tensor) -> None:  # pictures: (B, 3, S, S), in [-1, 1]
+    """Make the patch embedding begin by seeing blobs of unusual colour, for small things on a textured table.
+
+    Random filters see the wood's grain best. The grain tells training episodes apart, so the model learns each by
+    heart, and never finds the cubes. These filters are too smooth to see grain. They also whiten the colours: the
+    directions in which pixels seldom vary are amplified the most.
+    """
+    variances, directions = torch.linalg.eigh(pictures.transpose(0, 1).flatten(1).cov())
+    whiten = directions * (variances + 1e-4) ** -0.5 @ directions.T  # (3, 3)
+    blobs = F.interpolate(torch.randn(patches.out_channels, 3, 4, 4), patches.kernel_size, mode="bilinear")
+    patches.weight.copy_(torch.einsum("ochw,cd->odhw", blobs, whiten))
+    patches.weight /= patches(pictures).std(dim=0).mean().clamp_min(1e-3)
+
+
 @torch.no_grad()
-def initialise(model: STVLA, clips: Clips, rng: np.random.Generator) -> None:
+def initialise(model: STVLA, clips: Clips, rng: np.random.Generator, smooth_patches: bool = False) -> None:
     """Starting values that let what varies in a picture reach the actions from the first step on.
 
     With torch's defaults, a small object is a faint ripple on a constant background, and it has to pass through gates
@@ -36,6 +50,8 @@ def initialise(model: STVLA, clips: Clips, rng: np.random.Generator) -> None:
     # position plus how the patch differs from the usual.
     patches, positions = model.siglip.patch_embedding, model.siglip.position_embedding.weight
     patches.weight *= 4
+    if smooth_patches:
+        smooth_filters(patches, sample / 127.5 - 1)
     positions.normal_(std=0.5).sub_(patches(average)[0].flatten(1).T)
 
     for module in model.modules():

@@ -1,18 +1,38 @@
 """The model that a run starts from: its sizes, fitted to the robot, and its first weights."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+from envs import Benchmark
+from pipeline.checkpoint import Checkpoint
 from pipeline.data.episode import Episode
+from pipeline.data.keys import dimensions
 from pipeline.errors import UserError
-from pipeline.preprocess import Normaliser
-from pipeline.pretrained import Tensors, assign
+from pipeline.preprocess import Normaliser, Preprocessor
+from pipeline.pretrained import Tensors, assign, load_pi05, load_vggt, read_tensors
+from pipeline.prompt import Words
+from pipeline.training.options import Options
+from pipeline.training.recipes import Recipe
 from stvla import STVLA, Config
+
+
+def ablated(config: Config, preset: Config, options: Options) -> Config:
+    """`config` with both of STVLA's parts, except as the ablation options say."""
+    spatial, memory = config.spatial or preset.spatial, config.memory or preset.memory
+    assert spatial and memory
+    spatial = replace(spatial, frames=options.frames or spatial.frames)
+    beta = memory.beta if options.beta is None else options.beta
+    memory = replace(memory, beta=beta, capacity=options.capacity or memory.capacity)
+    return replace(
+        config, spatial=None if options.no_spatial else spatial, memory=None if options.no_memory else memory
+    )
 
 
 def fit_to_cameras(config: Config, episode: Episode, pretrained: bool) -> Config:
@@ -47,6 +67,35 @@ def statistics(episodes: Sequence[Episode], delta: Sequence[int], horizon: int) 
     return Normaliser.fit(states), Normaliser(low, high), moving
 
 
+def conventions(
+    episodes: Sequence[Episode], config: Config, bench: Benchmark, recipe: Recipe, options: Options, words: Any
+) -> Preprocessor:
+    """Fit the model's widths, the statistics and `tiny`'s vocabulary to the data."""
+    state_dim, action_dim = episodes[0].states.shape[1], episodes[0].actions.shape[1]
+    if recipe.pretrained and action_dim > config.expert.action_dim:
+        raise UserError(f"pi0.5 takes 32 action values, and these data have {action_dim}. Pass --action 'NAME[0:32]'.")
+    texts = {text for episode in episodes for text in episode.instructions.values()}
+    if isinstance(words, Words):
+        words = Words(dict.fromkeys(words.vocabulary + Words.fit(recipe.prompt, texts).vocabulary))
+    # Pretrained weights fix the widths of the actions and the vocabulary. From scratch, we take just what is needed.
+    config = replace(
+        config,
+        expert=replace(
+            config.expert, horizon=bench.horizon, **({} if recipe.pretrained else {"action_dim": action_dim})
+        ),
+        vocab_size=config.vocab_size if recipe.pretrained else words.vocab_size(),
+        cameras=len(episodes[0].cameras),
+        state_dim=state_dim if recipe.prompt == "token" else 0,
+    )
+    asked = dimensions(bench.delta if options.delta is None else options.delta, min(state_dim, action_dim))
+    state, action, delta = statistics(episodes, asked, bench.horizon)
+    if still := [index for index in range(action_dim) if action.low[index] == action.high[index]]:
+        print(f"Action values {still} never change in the data, so the policy will keep them as they are there.")
+    pre = Preprocessor(config, tuple(episodes[0].cameras), bench.stride, state, action, recipe.prompt, words, delta)
+    pre.prompt(list(texts), np.tile(state.high, (len(texts), 1)))  # refuses a prompt that is too long, now
+    return pre
+
+
 def typical_start(episodes: Sequence[Episode]) -> list[float]:
     """Where a real robot should begin. It is a pose that was recorded, as an average of poses may be unsafe."""
     starts = np.stack([episode.states[0] for episode in episodes])
@@ -78,3 +127,16 @@ def inherit(model: STVLA, earlier: STVLA, source: str) -> list[str]:
         except UserError:
             raise UserError(f"the {name} of {source} was sized for another robot. Train without --init.") from None
     return parts
+
+
+def load_model(
+    config: Config, pretrained: bool, paths: Mapping[str, Path], earlier: Checkpoint | None, name: str | None
+) -> tuple[STVLA, list[str]]:
+    """The model with all that an earlier checkpoint and the pretrained files give, and the parts from the former."""
+    model = without_backbones(config) if pretrained else STVLA(config)
+    inherited = inherit(model, earlier.model, str(name)) if earlier else []
+    if "pi05" in paths:
+        load_pi05(model, read_tensors(paths["pi05"]))
+    if "vggt" in paths:
+        load_vggt(model.vggt, read_tensors(paths["vggt"]))
+    return model, inherited
