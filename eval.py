@@ -25,6 +25,7 @@ from pipeline.data import sources
 from pipeline.data.keys import Keys
 from pipeline.data.video import write_video
 from pipeline.errors import UserError, at_least, short_errors
+from pipeline.explain import Explaining
 from pipeline.jobs import Job
 from pipeline.policy import Policy
 from pipeline.prompt import PromptFormat
@@ -57,6 +58,8 @@ class Options:
     """A control: the policy gets black pictures. What it still solves needs no vision."""
     blank_memory: bool = False
     """A control: the bank is emptied before each decision."""
+    explain: bool = False
+    """Also write a video of each episode that shows the bank, and how much each entry was used."""
     compile: bool = False
     """For a GPU: spend some minutes on torch.compile, and then decide faster."""
     prompt: PromptFormat | None = None
@@ -97,7 +100,14 @@ def decide(policy: Policy, observations: dict[int, Observation], options: Option
 
 def roll_out(policy: Policy, bench: Benchmark, jobs: Sequence[Job], results: Results, options: Options) -> None:
     """Run the episodes that `results` does not have yet. Keep a video of the first success and of the first failure."""
-    todo = [job for job in jobs if not results.has(job)]
+
+    def explanation(job: Job, kind: str) -> Path:
+        return results.folder / "explain" / f"{job.task.name}-{job.episode}-{kind}.mp4"
+
+    def lacks_video(job: Job) -> bool:  # then it is run again, though its first outcome stands
+        return options.explain and not any(explanation(job, kind).exists() for kind in ("success", "failure"))
+
+    todo = [job for job in jobs if not results.has(job) or lacks_video(job)]
     filmed = {path.name.partition("-")[0] for path in results.folder.glob("*.mp4")}
     bar = tqdm(total=len(jobs), initial=len(jobs) - len(todo), desc="episodes", smoothing=0)
     with bar, Workers(bench, todo, options.workers) as workers:
@@ -110,7 +120,10 @@ def roll_out(policy: Policy, bench: Benchmark, jobs: Sequence[Job], results: Res
             for slot, (observation, outcome) in workers.ready():
                 if outcome is not None:
                     job, kind = workers.jobs[slot], "success" if outcome["success"] else "failure"
-                    results.add(job, outcome)
+                    if not results.has(job):
+                        results.add(job, outcome)
+                    if isinstance(policy, Explaining):
+                        policy.film(slot, explanation(job, kind), (observation, kind))
                     bar.update()
                     if kind not in filmed:
                         filmed.add(kind)
@@ -134,6 +147,10 @@ def load(options: Options) -> tuple[Checkpoint, Path]:
         raise UserError(f"this checkpoint drives the robot of {trained}. Train one with --bench {options.bench}.")
     home = Path(options.ckpt).expanduser()
     return checkpoint, home if home.is_dir() else Path("runs") / home.name  # a hub id has no folder of its own
+
+
+def policy_for(checkpoint: Checkpoint, options: Options) -> Policy:
+    return (Explaining if options.explain else Policy)(checkpoint, compile=options.compile)
 
 
 def evaluate_on_data(options: Options) -> None:
@@ -165,7 +182,7 @@ def evaluate_on_data(options: Options) -> None:
         "seed": options.seed,
         "held_out": bool(held_out),
     }
-    print(compare(Policy(checkpoint, compile=options.compile), chosen, folder, settings))
+    print(compare(policy_for(checkpoint, options), chosen, folder, settings))
     print(f"results.json and plots are in {folder}")
 
 
@@ -217,7 +234,7 @@ def evaluate(options: Options) -> Results:
 
     if tiny:
         torch.set_num_threads(1)  # it gains nothing from more, and idle threads spin on the simulators' cores
-    roll_out(Policy(checkpoint, compile=options.compile), bench, jobs, results, options)
+    roll_out(policy_for(checkpoint, options), bench, jobs, results, options)
     print(results.finish(jobs, options.ckpt))
     print(f"results.json, episodes.jsonl and videos are in {folder}")
     return results

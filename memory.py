@@ -103,6 +103,7 @@ class Memory(nn.Module):
         self.config = config
         self.layers = nn.ModuleList(RetrievalLayer(width, config.heads) for _ in range(config.depth))
         self.gate = nn.Linear(2 * width, width)
+        self.score = relevant_and_new  # any function of the same shapes will do
 
     def write(self, x: Tensor) -> Entries:  # (E, N, D)
         keys, values = zip(*(cast(RetrievalLayer, layer).write(x) for layer in self.layers), strict=True)
@@ -115,7 +116,7 @@ class Memory(nn.Module):
         Ours: in float32, and with no gradient. It is a fixed rule, and dividing by a small std would magnify one.
         """
         valid = slots != EMPTY
-        score = relevant_and_new(now.float().mean(dim=1), entries.means[slots])
+        score = self.score(now.float().mean(dim=1), entries.means[slots])
         bias = self.config.beta * standardise(score, valid) / self.config.tau
         # Unused slots get no attention. In a wholly empty bank that would make the softmax 0/0, so there we leave
         # them open, and `forward` throws the result away.

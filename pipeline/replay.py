@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from tqdm import tqdm
 
 from pipeline.data.episode import Episode
+from pipeline.explain import Explaining
 from pipeline.files import write_json
 from pipeline.policy import Policy
 
@@ -67,6 +68,8 @@ def compare(policy: Policy, episodes: Sequence[Episode], folder: Path, settings:
         guesses["policy"].append(replay(policy, episode, settings["seed"]))
         guesses["hold"].append(episode.actions[before.clip(0)])  # for the first decision, it is given the first action
         guesses["mean"].append(np.broadcast_to(average, episode.actions.shape))
+        if isinstance(policy, Explaining):
+            policy.film(0, folder / "explain" / f"episode-{number}.mp4")
         if number < PLOTTED:
             plot(episode, guesses["policy"][-1], guesses["hold"][-1], folder / f"episode-{number}.png")
 
