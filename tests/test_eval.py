@@ -6,10 +6,11 @@ from dataclasses import replace
 import av
 import pytest
 import torch
-from helpers import TOY, Toy, random_checkpoint
+from helpers import TOY, Toy, observations, random_checkpoint, random_episode
 
 import envs
 import eval as evaluation
+from pipeline.explain import Explaining
 from pipeline.jobs import Job
 from pipeline.policy import Policy
 from pipeline.results import wilson_interval
@@ -76,6 +77,34 @@ def test_controls_and_seed_are_what_they_say(run, tmp_path, monkeypatch):
     run("--tasks", "far", "--episodes", 1, "--blank-images", "--blank-memory")
     assert [state.clock.item() for _, state in given] == [0, 1, 2, 3, 4]
     assert not any(inputs.images.any() or inputs.head.any() or state.bank.valid.any() for inputs, state in given)
+
+
+def test_explaining_changes_no_outcome_and_films_episodes_that_were_scored_before(run, tmp_path):
+    run("--episodes", 1, "--workers", 1)
+    run("--episodes", 2, "--workers", 1, "--explain")
+    folder = tmp_path / "run" / "eval-toy-seed7"
+    assert logged(folder) == by_hand(tmp_path / "run", 2)
+    names = ["far-0-failure", "far-1-failure", "near-0-success", "near-1-success"]
+    assert sorted(path.stem for path in folder.glob("explain/*")) == names
+    with av.open(str(folder / "explain/far-0-failure.mp4")) as video:
+        assert len(list(video.decode(video=0))) == 5 + 2  # its decisions, and a second of the outcome
+
+
+def test_explained_shares_are_the_softmax_summed_over_each_entrys_tokens(tmp_path):
+    policy, seen = Explaining(random_checkpoint()), observations(random_episode(tmp_path / "a.npz", 20))
+    given = []
+    for layer in policy.model.memory.layers:
+        layer.register_forward_pre_hook(lambda layer, inputs: given.append((layer, *inputs)))
+    for observation in seen:
+        policy.act(observation)
+    want = 0
+    for layer, x, keys, _, bias in given[-2:]:
+        q, k = (part.unflatten(2, (2, 32)) for part in (layer.q_proj(layer.query_norm(x)), keys))
+        weights = (torch.einsum("bqhd,bkhd->bhqk", q, k) / 32**0.5 + bias).softmax(dim=-1)
+        want += weights.unflatten(3, (16, -1)).sum(dim=4).mean(dim=(0, 1, 2)) / 2
+    shares = [decision.attention for decision in policy.records[0]]
+    assert [list(shares[now]) for now in (0, 2, 19)] == [[], [0, 1], list(range(3, 19))]
+    assert list(shares[19].values()) == pytest.approx(want.tolist(), abs=1e-5)
 
 
 @pytest.mark.parametrize("fault", ["raise", "die"])
