@@ -45,7 +45,8 @@ class Normaliser:
         rare = high - low < (most - least) / 20
         low, high = np.where(rare, least, low), np.where(rare, most, high)
         # Ours: a dimension that never moves gets low == high. It then maps to 0, and back to exactly its constant.
-        return cls(low.tolist(), np.where(most - least < 1e-5, low, high).tolist())
+        high = np.where(most - least < 1e-5, low, high)
+        return cls(low.tolist(), high.tolist())
 
     def normalise(self, values: np.ndarray) -> np.ndarray:
         span = np.subtract(self.high, self.low)

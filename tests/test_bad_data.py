@@ -117,7 +117,7 @@ def test_the_index_is_cached_until_a_file_changes(monkeypatch):
     monkeypatch.setattr(tables, "FEW_FILES", 0)
     first = read(ROOT)
     with monkeypatch.context() as patch:
-        patch.setattr(lerobot, "read_columns", None)
+        patch.setattr(lerobot, "read_columns", lambda *_: pytest.fail("the tables were read again"))
         patch.setattr(lerobot, "count_frames", None)
         assert [each.fingerprint() for each in read(ROOT)] == [each.fingerprint() for each in first]
     change(state=[[7.0, 7.0]] * 6)

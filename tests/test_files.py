@@ -85,7 +85,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 
 
 def test_a_cut_off_demonstration_is_named(tmp_path):
-    os.truncate(random_episode(tmp_path / "a.npz", 3).path, 500)
+    os.truncate(random_episode(tmp_path / "a.npz", 3).name, 500)
     with pytest.raises(UserError, match="a.npz is not a whole demonstration"):
         read_episode(tmp_path / "a.npz")
 

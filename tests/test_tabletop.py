@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from envs import BENCHMARKS
-from experts import play_tabletop
+from experts.tabletop import play as play_tabletop
 from pipeline.raycast import BALL, BOX, CYLINDER, FAR, Camera, Solid, entry, render
 from tabletop import DISTURBANCES, HALF, HAND_IS_FREE, SPEED, TOP
 

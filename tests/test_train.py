@@ -105,7 +105,7 @@ def test_mistakes_get_one_message_and_no_run_folder(episodes, arguments, message
 
 def test_without_depth_the_stand_in_learns_from_the_built_in_world(episodes, monkeypatch):
     monkeypatch.setattr(scratch, "SCENES", 1)
-    random_episode(episodes[0].path, 3, depth=False)
+    random_episode(Path(episodes[0].name), 3, depth=False)
     run("--out", "run")
     assert Checkpoint.load("run").training["stand_in"]["average_map_error"] < 0.2  # the random depths would give 0.3
 

@@ -16,8 +16,8 @@ LOSSLESS = {"codec": "libx264rgb", "pix_fmt": "rgb24", "options": {"crf": "0", "
 def write_video(path, frames, fps=10, codec="libx264", pix_fmt="yuv420p", options=None, movflags=""):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options={"movflags": movflags} if movflags else {}) as container:
-        stream = container.add_stream(codec, rate=fps, options=options or {})
-        (stream.height, stream.width), stream.pix_fmt = frames[0].shape[:2], pix_fmt
+        height, width = frames[0].shape[:2]
+        stream = container.add_stream(codec, fps, options or {}, height=height, width=width, pix_fmt=pix_fmt)
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format="rgb24")))
         container.mux(stream.encode(None))

@@ -172,7 +172,7 @@ def clip_costs() -> dict[int, float]:
 def libero_eval(folder: Path) -> dict[str, Any]:
     """Seconds per episode through eval.py, start-up and videos included. A random policy never ends one early."""
     task, episodes = BENCHMARKS["libero"].select(["libero_object"])[0], 10 * min(os.cpu_count() or 1, 4)
-    command = [sys.executable, "-m", "eval", "--ckpt", folder, "--tasks", task.name, "--episodes", str(episodes)]
+    command = [sys.executable, "-m", "eval", "--ckpt", str(folder), "--tasks", task.name, "--episodes", str(episodes)]
     started = clock()
     subprocess.run(command, check=True, capture_output=True)
     return {"seconds": (clock() - started) / episodes}

@@ -31,7 +31,7 @@ def read_frames(path: Path, start: float, frames: Sequence[int]) -> np.ndarray:
     try:
         with av.open(str(path)) as container:
             stream, to_rgb = container.streams.video[0], VideoReformatter()
-            stream.thread_count = 1  # the loader's workers fill the cores
+            stream.codec_context.thread_count = 1  # the loader's workers fill the cores
             assert stream.time_base and stream.guessed_rate
             ticks = float(1 / (stream.guessed_rate * stream.time_base))  # per frame
             origin = (stream.start_time or 0) + start / stream.time_base
@@ -55,9 +55,9 @@ def read_frames(path: Path, start: float, frames: Sequence[int]) -> np.ndarray:
 
 def write_video(frames: Iterable[np.ndarray], fps: Fraction, path: Path) -> None:  # each (height, width, 3) uint8
     with atomic(path) as partial, av.open(str(partial), "w", format="mp4") as container:
-        stream = container.add_stream("libx264", rate=fps, pix_fmt="yuv420p")
         for number, frame in enumerate(frames):
             if number == 0:
-                stream.height, stream.width = (side + side % 2 for side in frame.shape[:2])  # H.264 needs even ones
+                height, width = (side + side % 2 for side in frame.shape[:2])  # H.264 needs even ones
+                stream = container.add_stream("libx264", rate=fps, pix_fmt="yuv420p", height=height, width=width)
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         container.mux(stream.encode(None))

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -60,9 +61,11 @@ class Units:
 class Remote:
     def __init__(self, address: str) -> None:
         key = os.environ.get("STVLA_API_KEY")
+        headers, self.opened = {"Authorization": f"Api-Key {key}"} if key else None, ExitStack()
         try:
-            headers = {"Authorization": f"Api-Key {key}"} if key else None
-            self.socket = connect(address, additional_headers=headers, compression=None, proxy=None, close_timeout=0.2)
+            self.socket = self.opened.enter_context(
+                connect(address, additional_headers=headers, compression=None, proxy=None, close_timeout=0.2)
+            )
             self.about = wire.unpack(self.socket.recv(timeout=10, decode=False))
         except (OSError, ValueError, WebSocketException) as error:
             raise UserError(f"no policy answers at {address} ({error}). Check serve.py and STVLA_API_KEY.") from None
@@ -105,5 +108,5 @@ class Remote:
         return self.action_units.convert(chunk, to_sdk=True)
 
     def close(self) -> None:
-        self.socket.close()
+        self.opened.close()
         self.line.shutdown(cancel_futures=True)
