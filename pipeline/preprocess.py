@@ -38,15 +38,13 @@ class Normaliser:
 
     @classmethod
     def fit(cls, values: np.ndarray) -> "Normaliser":  # (frames, dimensions)
-        least, low, high, most = np.stack(
-            [np.quantile(column.astype(np.float64), [0, 0.01, 0.99, 1]) for column in values.T], axis=1
-        )
+        quantiles = np.array([np.quantile(column.astype(np.float64), [0, 0.01, 0.99, 1]) for column in values.T])
+        least, low, high, most = (quantiles[:, index] for index in range(4))
         # Ours: a dimension that moves only rarely has almost equal percentiles, and would map to the thousands.
         rare = high - low < (most - least) / 20
         low, high = np.where(rare, least, low), np.where(rare, most, high)
         # Ours: a dimension that never moves gets low == high. It then maps to 0, and back to exactly its constant.
-        high = np.where(most - least < 1e-5, low, high)
-        return cls(low.tolist(), high.tolist())
+        return cls(low.tolist(), np.where(most - least < 1e-5, low, high).tolist())
 
     def normalise(self, values: np.ndarray) -> np.ndarray:
         span = np.subtract(self.high, self.low)
