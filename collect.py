@@ -32,7 +32,7 @@ class Options:
     bench: str = "tabletop"
     """The benchmark: tabletop, libero, libero-mem or mikasa."""
     tasks: tuple[str, ...] = ()
-    """Task or suite names. Default: all that have a scripted expert."""
+    """Task or suite names. Default: all that have a scripted expert, but for order and delay."""
     episodes: int | None = None
     """Demonstrations per task. Default: as many as train.py uses."""
     workers: int | None = None
@@ -46,8 +46,8 @@ def demonstrate(env: Env, job: Job, bench: str, path: Path) -> None:
     expert, stride = EXPERTS[bench], benchmark(bench).stride
     for attempt in range(ATTEMPTS):
         observation, _ = env.reset(seed=job.seed("demonstration", attempt))
-        observations, depths, actions = [], [], []
-        for step, action in enumerate(islice(expert.script(env), expert.patience)):
+        observations, depths, actions, patience = [], [], [], min(expert.patience, env.max_steps)
+        for step, action in enumerate(islice(expert.script(env), patience)):
             if step % stride == 0:
                 observations.append(env.observe() if step else observation)
                 depths.append(env.depth)
@@ -64,7 +64,7 @@ def demonstrate(env: Env, job: Job, bench: str, path: Path) -> None:
             env.execute(executed + push * (step % stride >= stride - expert.push_steps))
             if env.lost:
                 break
-        if env.won and len(actions) < min(expert.patience, env.max_steps):
+        if env.won and len(actions) < patience:
             arrays = {
                 "actions": np.array(actions, np.float32),
                 "states": np.stack([seen["state"] for seen in observations]),
@@ -85,9 +85,10 @@ def collect(options: Options) -> list[Path]:
     bench = benchmark(options.bench)
     if options.bench not in EXPERTS:
         raise UserError(f"{options.bench} has no scripted expert. Give train.py demonstrations with --data.")
-    known = EXPERTS[options.bench].episodes
+    expert = EXPERTS[options.bench]
+    known = expert.episodes
     counts = {task: options.episodes or count for name, count in known.items() for task in bench.select([name])}
-    tasks = bench.select(options.tasks or list(known))
+    tasks = bench.select(options.tasks or [name for name in known if name not in expert.on_request])
     for task in tasks:
         if task not in counts:
             raise UserError(f"{task.name} has no scripted expert. Pass --tasks from {', '.join(known)}.")

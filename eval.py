@@ -204,7 +204,7 @@ def evaluate(options: Options) -> Results:
     jobs = [Job(task, episode) for task in tasks for episode in range(episodes)]
     unseen = sum(task not in known for task in tasks)
     print(f"{name}: {len(tasks)} tasks ({unseen} of them not in training), {episodes} episodes each")
-    if config.memory:
+    if config.memory and not config.memory.extended:  # that one spans the whole episode
         span = config.memory.capacity * checkpoint.preprocessor.stride
         for limit, count in Counter(task.max_steps for task in tasks).items():
             names = (

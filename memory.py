@@ -31,6 +31,7 @@ class MemoryConfig:
     beta: float = 0.5  # Paper: the strength of the bias. At 0, retrieval is plain attention.
     tau: float = 1.0  # Paper: the temperature of the standardised score
     heads: int = 8  # Ours
+    extended: bool = False  # Ours: use extended_memory.py, which goes beyond the paper
 
 
 class Entries(NamedTuple):
@@ -39,6 +40,7 @@ class Entries(NamedTuple):
     means: Tensor  # (E, D), over each entry's tokens
     keys: Tensor  # (E, layers, N, D)
     values: Tensor  # (E, layers, N, D)
+    decisions: Tensor  # (E,), which of its episode's decisions each is. The paper's memory never looks at this.
 
 
 class Bank(NamedTuple):
@@ -58,12 +60,15 @@ class Bank(NamedTuple):
         return Entries(*(part.flatten(0, 1) for part in self.entries)), rows.where(self.valid, EMPTY)
 
 
+def novelty(a: Tensor, b: Tensor) -> Tensor:  # (..., D), (..., D) -> (...)
+    """Paper: u = |a - b| / (|a| + |b|), from 0 for equal vectors to 1 for opposite ones."""
+    return (a - b).norm(dim=-1) / (a.norm(dim=-1) + b.norm(dim=-1)).clamp_min(EPS)
+
+
 def relevant_and_new(now: Tensor, past: Tensor) -> Tensor:  # token means: (B, D), (B, M, D) -> (B, M)
     """Paper: s = r * u in [0, 1], high for entries that resemble the present without repeating it."""
-    now = now[:, None]
-    relevance = (1 + F.cosine_similarity(past, now, dim=-1)) / 2
-    novelty = (past - now).norm(dim=-1) / (past.norm(dim=-1) + now.norm(dim=-1)).clamp_min(EPS)
-    return relevance * novelty
+    relevance = (1 + F.cosine_similarity(past, now[:, None], dim=-1)) / 2
+    return relevance * novelty(past, now[:, None])
 
 
 def standardise(score: Tensor, valid: Tensor) -> Tensor:  # (B, M), (B, M) -> (B, M)
@@ -105,9 +110,13 @@ class Memory(nn.Module):
         self.gate = nn.Linear(2 * width, width)
         self.score = relevant_and_new  # any function of the same shapes will do
 
-    def write(self, x: Tensor) -> Entries:  # (E, N, D)
+    def write(self, x: Tensor, decisions: Tensor) -> Entries:  # (E, N, D), (E,)
         keys, values = zip(*(cast(RetrievalLayer, layer).write(x) for layer in self.layers), strict=True)
-        return Entries(x.float().mean(dim=1), torch.stack(keys, dim=1), torch.stack(values, dim=1))
+        return Entries(x.float().mean(dim=1), torch.stack(keys, dim=1), torch.stack(values, dim=1), decisions)
+
+    def make_room(self, bank: Bank) -> Bank:
+        """Put first the entry that `append` is to drop. Paper: the oldest, which is there already."""
+        return bank
 
     @torch.no_grad()
     def bias(self, now: Tensor, entries: Entries, slots: Tensor) -> Tensor:  # -> (B, M)

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from action_expert import ActionExpert, ExpertConfig, Prefix, draw_time
 from backbones.paligemma import Gemma, GemmaConfig, SigLIP, SigLIPConfig
 from backbones.vggt import VGGT, VGGTConfig
+from extended_memory import ExtendedMemory
 from memory import Bank, Entries, Memory, MemoryConfig
 from spatial import SpatialCompressor, SpatialConfig
 
@@ -99,6 +100,7 @@ class Batch(NamedTuple):
     prompt: Prompt  # B rows
     actions: Tensor  # (B, H, A), normalised
     clips: Tensor  # (F,), the clip that each row is from. The model has no use for it; augmentation has.
+    decisions: Tensor  # (E,), the number of each row's decision in its episode
 
 
 class Noise(NamedTuple):
@@ -146,7 +148,7 @@ class STVLA(nn.Module):
             self.vggt = VGGT(config.vggt).requires_grad_(False)  # Paper: frozen
             self.spatial = SpatialCompressor(config.spatial, config.vggt.grid, 2 * config.vggt.width, width)
         if config.memory:
-            self.memory = Memory(config.memory, width)
+            self.memory = (ExtendedMemory if config.memory.extended else Memory)(config.memory, width)
 
     # ---------------------------------------------------------------------------------- shared by training and acting
 
@@ -174,10 +176,10 @@ class STVLA(nn.Module):
         capacity, layers = (config.memory.capacity, config.memory.depth) if config.memory else (0, 0)
         tokens = config.cameras * config.siglip.patches + (config.spatial.tokens if config.spatial else 0)
         keys = zeros(batch, capacity, layers, tokens, config.gemma.width, dtype=self.projector.weight.dtype)
-        entries = Entries(means=zeros(batch, capacity, config.gemma.width), keys=keys, values=keys.clone())
+        means, decisions = zeros(batch, capacity, config.gemma.width), zeros(batch, capacity, dtype=torch.long)
         return State(
             frames=zeros(batch, earlier, *config.vggt.grid, config.vggt.width),
-            bank=Bank(entries, valid=zeros(batch, capacity, dtype=torch.bool)),
+            bank=Bank(Entries(means, keys, keys.clone(), decisions), valid=zeros(batch, capacity, dtype=torch.bool)),
             clock=zeros(batch, dtype=torch.long),
         )
 
@@ -194,7 +196,8 @@ class STVLA(nn.Module):
             x = torch.cat([x, self.spatial.project(z)], dim=1)
         if self.config.memory:
             # Paper: read first, then append. Ours: the entry is X from before the fusion.
-            x, bank = self.memory(x, *bank.table()), bank.append(self.memory.write(x))
+            entry, x = self.memory.write(x, clock), self.memory(x, *bank.table())
+            bank = self.memory.make_room(bank).append(entry)
         return x, State(frames, bank, clock + 1)
 
     @torch.no_grad()
@@ -231,7 +234,7 @@ class STVLA(nn.Module):
                 entries = torch.cat([entries, self.spatial.project(means)], dim=1)
 
         if self.config.memory:
-            x = self.memory(x, self.memory.write(entries), batch.slots)
+            x = self.memory(x, self.memory.write(entries, batch.decisions), batch.slots)
         return x, losses
 
     def forward(self, batch: Batch, noise: Noise) -> dict[str, Tensor]:

@@ -1,10 +1,13 @@
-"""A small 3D world that needs no simulator: a table, a gripper, two cameras and three tasks.
+"""A small 3D world that needs no simulator: a table, a gripper, two cameras and five tasks.
 
     stack    The paper's robot task. Put the blue block on the red one, which stands at one of three heights.
     shell    A ball is shown, then three cups come down. Touch the one that hides it.
     colour   A cube is shown and vanishes, then three appear. Touch the one of its colour.
+    order    The ball is shown under one cup, and later under another. Touch the one that had it first.
+    delay    The ball is shown once, and then other things roll about for 40 to 100 decisions. Touch its cup.
 
-The last two cannot be solved without memory. The first thing touched is the answer, so trying all three does not
+The first three are the quickstart's. The last two lie beyond the paper's memory, and are for extended_memory.py.
+All but `stack` need a memory. The first thing touched is the answer, so trying all three does not
 work. The instruction never changes. And the hand is held still until the cue has left the geometry window, so a
 policy cannot note the answer down in its own pose.
 
@@ -31,6 +34,9 @@ TOP = 0.08  # the height of the cups and cubes to choose from
 # The memory tasks' timetable, in steps. A decision comes every 4, so only decision 0 sees the cue, and the hand is
 # free from decision 5 on. Even the paper's longest geometry window, of 5 frames, has lost the cue by then.
 CUE_ENDS, CUBES_APPEAR, HAND_IS_FREE = 4, 8, 20
+# An entry's spatial tokens see the frames before it, which could give an order away. So the cues of `order` never
+# share a window, and neither is in the first frame, which fills an early one.
+ORDER_CUES = [4, 24]
 
 RED, GREEN, BLUE, YELLOW = (0.93, 0.22, 0.2), (0.2, 0.75, 0.33), (0.18, 0.42, 0.95), (1.0, 0.82, 0.1)
 WOOD, STONE, CUP, SHELL, STEEL = (0.93, 0.83, 0.68), (0.6, 0.62, 0.66), (0.5, 0.35, 0.7), (1, 1, 1), (0.25, 0.27, 0.32)
@@ -40,6 +46,10 @@ INSTRUCTIONS = {
     "shell": "find the hidden ball",
     "colour": "touch the same colour",
 }
+BEYOND = [
+    Task("order", "beyond", "find the first ball", max_steps=64),  # so short that no entry leaves a bank of 16
+    Task("delay", "beyond", "wait and find the ball", max_steps=460),
+]
 DISTURBANCES = ("moved_camera", "recoloured", "occluder")  # suites for evaluation only, with tasks like stack.occluder
 
 
@@ -56,7 +66,7 @@ class Tabletop(Env):
             Task(game if suite == "tabletop" else f"{game}.{suite}", suite, instruction, max_steps=60)
             for suite in ("tabletop", *DISTURBANCES)
             for game, instruction in INSTRUCTIONS.items()
-        ]
+        ] + BEYOND
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
@@ -78,6 +88,14 @@ class Tabletop(Env):
             self.colours = rng.permutation([RED, GREEN, BLUE])
             self.answer = int(rng.integers(3))  # independent of all that stays visible
             self.touched: int | None = None
+            self.cues, self.free = [0], HAND_IS_FREE  # the steps at which the cups are up, and the hand is let go
+        if self.game == "order":
+            self.cues, self.free = ORDER_CUES, ORDER_CUES[1] + HAND_IS_FREE
+            self.second = (self.answer + int(rng.integers(1, 3))) % 3
+        if self.game == "delay":  # its cue is not in the first frame either, or keeping that one would be enough
+            shown = CUE_ENDS * int(rng.integers(1, 5))
+            self.cues, self.free = [shown], shown + CUE_ENDS * int(rng.integers(41, 102))
+            self.swings = rng.uniform([0.03, 0], [0.12, 2 * np.pi], (2, 2))  # each distractor's rate and phase
 
         turn, height, self.table, self.light = 0.0, 0.42, np.array(WOOD), np.ones(3)
         if self.task.suite == "moved_camera":  # 5 to 15 degrees round the table, and up to 5 cm up or down
@@ -122,7 +140,7 @@ class Tabletop(Env):
         return False
 
     def move_to_choose(self, motion: np.ndarray, close: bool) -> bool:
-        if self.steps <= HAND_IS_FREE:
+        if self.steps <= self.free:
             return False
         self.hand, self.closed = (self.hand + motion).clip(*REACH), close
         distances = np.linalg.norm(self.places - self.hand[:2], axis=1)
@@ -140,11 +158,13 @@ class Tabletop(Env):
             solids += [Solid(self.blue.copy(), [HALF] * 3, BLUE), Solid(self.red, [HALF] * 3, RED)]
             if (pedestal := (self.red[2] - HALF) / 2) > 0:
                 solids.append(Solid((*self.red[:2], pedestal), (HALF, HALF, pedestal), STONE))
-        elif self.game == "shell":
-            solids.append(Solid((*self.places[self.answer], HALF), [HALF] * 3, YELLOW, BALL))
+        elif self.game != "colour":
+            latest = max((step for step in self.cues if step <= self.steps), default=-CUE_ENDS)
+            ball = self.second if latest in self.cues[1:] and self.steps < latest + CUE_ENDS else self.answer
+            solids.append(Solid((*self.places[ball], HALF), [HALF] * 3, YELLOW, BALL))
             for cup, place in enumerate(self.places):
                 # The cups come down. When all is over the hand lifts the chosen one, for whoever watches the video.
-                lift = 0.09 * (1 if cup == self.touched else max(1 - self.steps / CUE_ENDS, 0))
+                lift = 0.09 * (1 if cup == self.touched else max(1 - (self.steps - latest) / CUE_ENDS, 0))
                 solids.append(Solid((*place, lift + TOP / 2), (0.042, 0.042, TOP / 2), CUP, CYLINDER))
             if self.touched is not None:
                 hand = np.array([*self.places[self.touched], 0.08 + TOP])
@@ -157,6 +177,9 @@ class Tabletop(Env):
         solids += [Solid(hand + (side * gap, 0, 0.02), (0.006, 0.012, 0.03), STEEL) for side in (-1, 1)]  # fingers
         solids.append(Solid(hand + (0, 0, 0.062), (0.058, 0.018, 0.012), SHELL))  # palm
         solids.append(Solid(hand + (0, 0, 0.324), (0.016, 0.016, 0.25), SHELL, CYLINDER))  # arm
+        if self.game == "delay":  # one ball rolls to and fro before the cups, and one behind them
+            for (rate, phase), y, colour in zip(self.swings, (-0.13, 0.1), (RED, BLUE), strict=True):
+                solids.append(Solid((0.22 * np.sin(rate * self.steps + phase), y, HALF), [HALF] * 3, colour, BALL))
         if self.task.suite == "occluder":  # a post that crosses in front of the head camera, after the cue has gone
             solids.append(Solid((0.015 * (self.steps - 20), -0.25, 0.2), (0.03, 0.03, 0.2), STONE, CYLINDER))
         return solids

@@ -197,10 +197,9 @@ def train(options: Options, world: parallel.World | None = None) -> tuple[Path, 
         print(
             f"Model: {trainable:,} trainable and {frozen:,} frozen parameters, from {training['weights'] or 'scratch'}"
         )
-        if config.memory:
-            print(
-                f"Memory: the last {config.memory.capacity} decisions, or {config.memory.capacity * bench.stride} steps"
-            )
+        if memory := config.memory:
+            span = "the whole episode" if memory.extended else f"the last {memory.capacity * bench.stride} steps"
+            print(f"Memory: {memory.capacity} entries, from {span}")
         if recipe.pretrained:
             cast_frozen(model, compute_dtype(world.device, config))
             parallel.recompute_activations(model)

@@ -20,11 +20,18 @@ class Expert:
     push: float  # the std of the disturbance that is added to the hand's motion...
     push_steps: int  # ...in this many steps at the end of each decision
     dawdle: float = 0  # the share of decisions in which the hand moves too little and the gripper does not switch
+    on_request: tuple[str, ...] = ()  # tasks that are left out unless they are named
 
 
 EXPERTS = {
     "tabletop": Expert(
-        tabletop.play, {"stack": 1000, "shell": 350, "colour": 850}, patience=60, push=0.3, push_steps=1, dawdle=0.2
+        tabletop.play,
+        {"stack": 1000, "shell": 350, "colour": 850, "order": 900, "delay": 300},
+        patience=460,
+        push=0.3,
+        push_steps=1,
+        dawdle=0.2,
+        on_request=("order", "delay"),
     ),
     "libero": Expert(libero.pick_and_place, {"libero_object": 12}, patience=160, push=0.1, push_steps=5),
     "libero-mem": Expert(

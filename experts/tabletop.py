@@ -27,8 +27,8 @@ def play(env: tabletop.Tabletop) -> Iterator[np.ndarray]:
         return bool(np.abs(goal - env.hand)[:axes].max() < within)
 
     def plan() -> Iterator[np.ndarray]:  # one decision
-        if env.game == "colour" and env.steps < tabletop.CUBES_APPEAR:
-            yield from glide(env.hand, OPEN)
+        if env.game != "stack" and env.steps < (tabletop.CUBES_APPEAR if env.game == "colour" else env.cues[0]):
+            yield from glide(env.hand, OPEN)  # it cannot be known yet
         elif env.game != "stack":
             # While the hand is held this moves nothing, but it gives the learner one more example of the choice.
             goal = np.array([*env.places[env.answer], tabletop.TOP - 0.01])

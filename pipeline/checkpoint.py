@@ -87,6 +87,9 @@ class Checkpoint(NamedTuple):
         path = locate(folder, "config.json")
         record = parse_record(path.read_bytes(), path, STAMP)
         try:
+            if record["version"] == 1:  # it had only absolute actions, and only the paper's memory
+                record["delta"], memory = [], record["model"]["memory"]
+                record["model"]["memory"] = memory and memory | {"extended": False}
             words = record["vocabulary"]
             preprocessor = Preprocessor(
                 config=parse_config(record["model"]),
@@ -96,7 +99,7 @@ class Checkpoint(NamedTuple):
                 action=Normaliser(**record["action"]),
                 prompt_format=record["prompt_format"],
                 tokenizer=read_tokenizer(locate(folder, "tokenizer.model")) if words is None else Words(words),
-                delta=tuple(record["delta"]) if record["version"] >= 2 else (),  # version 1 had none
+                delta=tuple(record["delta"]),
             )
             training = record["training"]
         except (KeyError, TypeError) as error:

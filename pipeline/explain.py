@@ -59,7 +59,7 @@ class Explaining(Policy):
         self.shares.append(attention_by_entry(layer, x, keys, bias).float())
 
     def act_batch(self, observations: Mapping[Any, Observation]) -> dict[Any, np.ndarray]:
-        filled = {row: state.bank.valid[0].tolist() for row, (state, _) in self.rows.items() if row in observations}
+        banks = {row: state.bank for row, (state, _) in self.rows.items() if row in observations}
         layers = [layer for layer in self.model.modules() if isinstance(layer, RetrievalLayer)]
         self.shares, hooks = [], [layer.register_forward_pre_hook(self.note) for layer in layers]
         try:
@@ -69,10 +69,11 @@ class Explaining(Policy):
                 hook.remove()
 
         for index, (row, seen) in enumerate(observations.items()):
-            record, valid = self.records[row], filled.get(row, [])
-            mean = torch.stack(self.shares)[:, index].mean(dim=(0, 1, 2)).tolist() if layers else []
-            shares = {len(record) - len(valid) + slot: mean[slot] for slot in range(len(valid)) if valid[slot]}
-            record.append(Decision(seen["instruction"], self.cameras(seen), shares))
+            shares: dict[int, float] = {}
+            if layers and row in banks:
+                mean, (entries, valid) = torch.stack(self.shares)[:, index].mean(dim=(0, 1, 2)), banks[row]
+                shares = dict(zip(entries.decisions[valid].tolist(), mean[valid[0]].tolist(), strict=True))
+            self.records[row].append(Decision(seen["instruction"], self.cameras(seen), shares))
         return chunks
 
     def cameras(self, observation: Observation) -> list[Image.Image]:

@@ -21,6 +21,9 @@ VARIANTS = {
     "neither": {"memory": None, "spatial": None},
     "one frame": {"spatial": replace(TINY.spatial, frames=1)},
     "long window, short bank": {"spatial": replace(TINY.spatial, frames=5), "memory": replace(TINY.memory, capacity=2)},
+    "extended": {"memory": replace(TINY.memory, extended=True)},
+    "extended, short bank": {"memory": replace(TINY.memory, extended=True, capacity=3)},
+    "extended, one entry": {"memory": replace(TINY.memory, extended=True, capacity=1)},
     "state as text": {"prompt_format": "state"},
 }
 

@@ -40,7 +40,7 @@ def test_bias(beta, tau):
     spread = torch.tensor([[1.0, -2.0], [-1.0, 2.0]])  # two tokens, whose mean is the vector that is scored
     slots = torch.tensor([[EMPTY, 0, 1, 2, 3]])
     memory = Memory(MemoryConfig(beta=beta, tau=tau), 2)
-    bias = memory.bias(NOW[:, None] + spread, memory.write(PAST[0, :, None] - spread), slots)
+    bias = memory.bias(NOW[:, None] + spread, memory.write(PAST[0, :, None] - spread, None), slots)
     want = beta * (np.array(SCORES) - np.mean(SCORES)) / (tau * np.std(SCORES))
     assert_close(bias, torch.tensor([[-math.inf, *want]], dtype=torch.float32))
 
@@ -72,7 +72,7 @@ def test_retrieval_and_gate_follow_the_equations(beta):
     memory = shake(Memory(MemoryConfig(beta=beta, heads=2), 8))
     now, entries = torch.randn(3, 5, 8), torch.randn(6, 5, 8)
     slots = torch.tensor([[0, 1, 2, 3], [EMPTY, 4, 1, 2], [EMPTY, EMPTY, EMPTY, 3]])
-    fused = memory(now, memory.write(entries), slots)
+    fused = memory(now, memory.write(entries, None), slots)
     for x, rows, ours in zip(now, slots, fused, strict=True):
         assert_close(ours, slow_memory(memory, x, [entries[row] for row in rows if row != EMPTY]))
     assert (fused - now).abs().max() > 0.01
@@ -83,7 +83,7 @@ def test_empty_bank_passes_tokens_through_exactly_with_finite_gradients(entries)
     memory = shake(Memory(MemoryConfig(heads=2), 8))
     now = torch.randn(3, 5, 8, requires_grad=True)
     # Beside the empty bank, the two others whose std is 0: a lone entry, and equal entries.
-    fused = memory(now, memory.write(entries), torch.tensor([[EMPTY] * 3, [EMPTY, EMPTY, 0], [0, 1, 2]]))
+    fused = memory(now, memory.write(entries, None), torch.tensor([[EMPTY] * 3, [EMPTY, EMPTY, 0], [0, 1, 2]]))
     assert torch.equal(fused[0], now[0])
     fused.sum().backward()
     assert torch.equal(now.grad[0], torch.ones(5, 8))
@@ -92,21 +92,21 @@ def test_empty_bank_passes_tokens_through_exactly_with_finite_gradients(entries)
 
 def test_a_new_memory_is_the_identity():
     memory, now = Memory(MemoryConfig(), 8), torch.randn(1, 5, 8)
-    assert torch.equal(memory(now, memory.write(torch.randn(2, 5, 8)), torch.tensor([[0, 1]])), now)
+    assert torch.equal(memory(now, memory.write(torch.randn(2, 5, 8), None), torch.tensor([[0, 1]])), now)
 
 
 def test_the_bank_is_a_set():
     memory, now = shake(Memory(MemoryConfig(), 8)), torch.randn(1, 5, 8)
-    entries = memory.write(torch.randn(3, 5, 8))
+    entries = memory.write(torch.randn(3, 5, 8), None)
     in_order, shuffled = torch.tensor([[EMPTY, 0, 1, 2]]), torch.tensor([[2, 0, EMPTY, 1]])
     assert_close(memory(now, entries, in_order), memory(now, entries, shuffled))
 
 
 def test_the_oldest_entry_is_evicted_at_16():
     capacity = MemoryConfig().capacity
-    bank = Bank(Entries(*torch.zeros(3, 1, capacity, 1)), torch.zeros(1, capacity, dtype=torch.bool))
+    bank = Bank(Entries(*torch.zeros(4, 1, capacity, 1)), torch.zeros(1, capacity, dtype=torch.bool))
     for decision in range(1, 21):
-        bank = bank.append(Entries(*torch.full((3, 1, 1), float(decision))))
+        bank = bank.append(Entries(*torch.full((4, 1, 1), float(decision))))
         entries, slots = bank.table()
         for part in entries:
             assert part[slots[slots != EMPTY]].flatten().tolist() == list(range(1, decision + 1))[-16:]

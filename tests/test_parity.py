@@ -96,7 +96,7 @@ def test_with_both_parts_off_the_model_is_pi05(path):
         sampled, _ = model.act(Inputs(pixels, pixels[:, 0], prompt), model.initial_state(len(pixels)), want["noise"])
         close(sampled, want["sampled_actions"], "sampled_actions")
         nothing = torch.zeros(len(pixels), 0, dtype=torch.long)
-        batch = Batch(pixels, pixels[:, 0], nothing, nothing, prompt, want["actions"], nothing)
+        batch = Batch(pixels, pixels[:, 0], nothing, nothing, prompt, want["actions"], nothing, nothing)
         share = rows.float().mean()
         loss += share * model(batch, Noise(nothing, want["time"][:, None], want["noise"][:, None]))["loss"]
         first7 += share * errors[..., :7].mean()

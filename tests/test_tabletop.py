@@ -99,7 +99,7 @@ def test_a_block_cannot_be_carried_through_the_tower_or_grasped_from_afar():
     assert env.held and env.lost
 
 
-@pytest.mark.parametrize("name", ["stack", "shell", "colour"])
+@pytest.mark.parametrize("name", ["stack", "shell", "colour", "order", "delay"])
 def test_the_expert_succeeds_and_doing_nothing_does_not(name):
     played = []
     for env in (started(name, seed) for seed in range(30)):
@@ -107,7 +107,7 @@ def test_the_expert_succeeds_and_doing_nothing_does_not(name):
             env.execute(action)
         played += [env.won and not env.lost] * (env.steps > 0)  # it declines some starts of `colour`
     assert len(played) >= 10 and all(played)
-    assert started(name).step(np.zeros((100, 4)))[1:4] == (0, False, True)
+    assert started(name).step(np.zeros((500, 4)))[1:4] == (0, False, True)
 
 
 def test_answers_colours_and_heights_are_even():

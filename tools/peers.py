@@ -133,9 +133,10 @@ def additions(device: str, dtype: torch.dtype, repeats: int, compile: bool) -> d
         geometry, memory = vggt.VGGT(vggt.VGGTConfig()), Memory(MemoryConfig(), 2048)
     geometry, memory = fill_randomly(geometry, dtype).to(device), fill_randomly(memory, dtype).to(device)
     window, tokens = torch.rand(4, 3, 512, 512, device=device), torch.randn(17, 768, 2048, device=device)
+    rows = torch.arange(16, device=device)
     calls = {
         "VGGT": lambda: geometry.aggregate(geometry.encoder(window)[None]),
-        "retrieval": lambda: memory(tokens[:1], memory.write(tokens[1:]), torch.arange(16, device=device)[None]),
+        "retrieval": lambda: memory(tokens[:1], memory.write(tokens[1:], rows), rows[None]),
     }
     with (
         mock.patch("backbones.vggt.attention", fused),

@@ -80,6 +80,8 @@ class Clips:
         # Slots that are empty for every decision of the batch are left out, as short episodes never fill the bank.
         latest = max(max(clip.decisions) for clip in clips)
         capacity = min(config.memory.capacity, max(latest, 1)) if config.memory else 0
+        if config.memory and config.memory.extended:  # any earlier decision may still be in that bank
+            capacity = max(latest, 1)
         frames = config.spatial.frames if config.spatial else 0
 
         # Number each (clip, decision) when it is first needed. That puts the rows in the order that `Batch` asks for.
@@ -111,4 +113,5 @@ class Clips:
             prompt=pre.prompt(instructions, np.concatenate(states)),
             actions=pre.encode_actions(np.concatenate(chunks), np.concatenate(states)),
             clips=torch.tensor([c for c, _ in rows]),
+            decisions=torch.tensor([d for _, d in entries]),
         )

@@ -46,6 +46,8 @@ class Options:
     stride: int | None = None
     """Steps from one decision to the next. Default: the benchmark's, and a quarter of a second for custom."""
 
+    memory: Literal["paper", "extended"] | None = None
+    """extended is ours: it knows order, and outlasts its 16 decisions. Default: paper, or that of --init."""
     no_memory: bool = False
     """Ablation: no bank."""
     no_spatial: bool = False
@@ -81,7 +83,7 @@ class Options:
         at_least(1, steps=self.steps, frames=self.frames, capacity=self.capacity, stride=self.stride)
         at_least(1, clip=self.clip, batch=self.batch, save_every=self.save_every)
         for names, switched_off, reason in [
-            (["beta", "capacity"], self.no_memory, "--no-memory"),
+            (["memory", "beta", "capacity"], self.no_memory, "--no-memory"),
             (["frames", "vggt"], self.no_spatial, "--no-spatial"),
             (["pi05", "vggt", "tokenizer", "lora"], not pretrained, "the tiny preset"),
             (["pi05"], self.init, "--init"),

@@ -29,7 +29,8 @@ def ablated(config: Config, preset: Config, options: Options) -> Config:
     assert spatial and memory
     spatial = replace(spatial, frames=options.frames or spatial.frames)
     beta = memory.beta if options.beta is None else options.beta
-    memory = replace(memory, beta=beta, capacity=options.capacity or memory.capacity)
+    extended = options.memory == "extended" if options.memory else memory.extended
+    memory = replace(memory, beta=beta, capacity=options.capacity or memory.capacity, extended=extended)
     return replace(
         config, spatial=None if options.no_spatial else spatial, memory=None if options.no_memory else memory
     )
@@ -117,6 +118,8 @@ def without_backbones(config: Config) -> STVLA:
 def inherit(model: STVLA, earlier: STVLA, source: str) -> list[str]:
     """Take over each part that an earlier checkpoint has too. Returns their names."""
     parts = [name for name, _ in model.named_children() if hasattr(earlier, name)]
+    if "memory" in parts and type(model.memory) is not type(earlier.memory):  # another kind starts afresh
+        parts.remove("memory")
     if (extra := model.config.vocab_size - earlier.config.vocab_size) > 0:  # new words start from zero
         table = earlier.gemma.embed_tokens
         table.weight = torch.nn.Parameter(F.pad(table.weight.detach(), (0, 0, 0, extra)))
