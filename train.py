@@ -42,7 +42,7 @@ from pipeline.training.footprint import check_room
 from pipeline.training.loader import Steps
 from pipeline.training.loop import Trainer
 from pipeline.training.options import Options
-from pipeline.training.recipes import RECIPES, choose_preset
+from pipeline.training.recipes import choose_preset, choose_recipe
 from stvla import PRESETS
 
 
@@ -103,7 +103,7 @@ def train(options: Options, world: parallel.World | None = None) -> tuple[Path, 
         if options.preset not in (None, preset):
             raise UserError(f"{options.init} is a {preset} model. Leave out --preset.")
     print(f"Preset {preset}: {reason}.", flush=True)
-    recipe = RECIPES.get(f"{preset}/{name}", RECIPES[preset])
+    recipe = choose_recipe(preset, name, options.tasks)
     options.check(recipe.pretrained)
     recipe = replace(
         recipe,

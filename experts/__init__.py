@@ -26,7 +26,7 @@ class Expert:
 EXPERTS = {
     "tabletop": Expert(
         tabletop.play,
-        {"stack": 1000, "shell": 350, "colour": 850, "order": 900, "delay": 300},
+        {"stack": 1000, "shell": 350, "colour": 850, "order": 1200, "delay": 250},
         patience=460,
         push=0.3,
         push_steps=1,

@@ -17,6 +17,7 @@ from pipeline.checkpoint import Checkpoint
 from pipeline.policy import Policy
 from pipeline.training import footprint, lora
 from pipeline.training.parallel import World
+from pipeline.training.recipes import RECIPES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 RUN = ["--bench", "custom", "--data", "data", "--batch", "8", "--clip", "2", "--steps", "6"]
@@ -56,7 +57,7 @@ def test_two_gpus_match_one(episode, tmp_path):
 def test_lora_at_full_size_takes_no_more_memory_than_it_announces(episode, tmp_path):
     _, pre, _ = random_checkpoint("state")
     config, world = stvla.PRESETS["paper"], World(torch.device("cuda"))
-    recipe = train.replace(train.RECIPES["paper"], batch=8)
+    recipe = train.replace(RECIPES["paper"], batch=8)
     with world.device:
         model = stvla.STVLA(config)
     lora.attach(model)

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -70,6 +71,12 @@ RECIPES["paper/g2"] = replace(RECIPES["paper"], steps=20_000)  # Paper
 # These episodes are short, and each holds only one choice, so a batch needs many more of them.
 RECIPES["tiny/tabletop"] = replace(RECIPES["tiny"], steps=1300, batch=128, draws=2, peak_rate=2e-3, cooldown=0.5)
 RECIPES["tiny/mikasa"] = replace(RECIPES["tiny/tabletop"], steps=4000, smooth_patches=True)
+RECIPES["tiny/beyond"] = replace(RECIPES["tiny/tabletop"], steps=800, batch=96, smooth_patches=True)
+
+
+def choose_recipe(preset: str, bench: str, tasks: Sequence[str]) -> Recipe:
+    beyond = bench == "tabletop" and tasks and set(tasks) <= {"beyond", "order", "delay"}
+    return RECIPES.get(f"{preset}/{'beyond' if beyond else bench}", RECIPES[preset])
 
 
 def choose_preset(asked: str | None, bench: str, lora: bool = False) -> tuple[str, str]:
