@@ -23,6 +23,7 @@ from pipeline.checkpoint import Checkpoint
 from pipeline.training import run
 from pipeline.training.loop import Trainer
 from pipeline.training.parallel import World
+from pipeline.training.recipes import RECIPES
 
 COMMON = ["--bench", "custom", "--data", "data", "--batch", "8", "--clip", "2"]
 TINY = [*COMMON, "--preset", "tiny"]
@@ -189,7 +190,7 @@ def test_the_checkpoint_is_the_moving_average(tmp_path):
 
 def test_passes_add_up_to_the_batch(monkeypatch):
     train.main([*TINY, "--steps", "3", "--out", "whole"])
-    monkeypatch.setitem(train.RECIPES, "tiny", train.replace(train.RECIPES["tiny"], per_pass=2))
+    monkeypatch.setitem(RECIPES, "tiny", train.replace(RECIPES["tiny"], per_pass=2))
     train.train(
         train.Options("custom", "tiny", data=("data",), batch=8, clip=2, steps=3, out=Path("parts")),
         World(torch.device("cpu")),
