@@ -69,7 +69,7 @@ class SpatialCompressor(nn.Module):
     def forward(self, features: Tensor) -> Posterior:  # (B, R, C, F)
         """Paper: N learned queries pool the patch features by cross-attention, and each gives one Gaussian."""
         patches = normalise(features).flatten(1, 2) + self.position_embedding.weight  # (B, R * C, F)
-        queries = self.query_embedding.weight.expand(len(features), -1, -1)  # (B, N, F)
+        queries = self.query_embedding.weight.repeat(len(features), 1, 1)  # (B, N, F)
         pooled = self.norm(self.pool(queries, patches))
         return Posterior(*self.to_posterior(pooled).float().chunk(2, dim=-1))
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
 import agibot_gdk
@@ -15,6 +15,7 @@ import av
 import numpy as np
 import pytest
 from helpers import BUNDLED, ROOT, serving
+from websockets import ConnectionClosed
 from websockets.sync.server import serve as listen
 
 import robot_g2
@@ -116,10 +117,11 @@ def scripted(run, answer, **about):
 
     def talk(connection):
         connection.send(wire.pack(hello))
-        for number, message in enumerate(connection):
-            connection.send(wire.pack({"actions": answer(wire.unpack(message), number, connection)}))
+        with suppress(ConnectionClosed):
+            for number, message in enumerate(connection):
+                connection.send(wire.pack({"actions": answer(wire.unpack(message), number, connection)}))
 
-    with listen(talk, "127.0.0.1", 0) as server:
+    with listen(talk, "127.0.0.1", 0, max_size=None) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"ws://127.0.0.1:{server.socket.getsockname()[1]}"
 
