@@ -1,20 +1,20 @@
 """A benchmark, and no test: how the readers scale. `python tests/measure_data.py` takes about five minutes."""
 
+import io
+import multiprocessing
 import os
-import subprocess
-import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
-import conftest  # noqa: F401 (keeps what is cached out of the user's own cache)
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import torch
-from helpers import ROOT
 from writers import write_lerobot, write_video
 
+import train
 from envs import BENCHMARKS
 from pipeline.data import sources
 from pipeline.data.keys import Keys
@@ -61,13 +61,14 @@ def write_set(root, episodes, pictures):
 
 
 def train_one_step(root, out):
-    """Seconds and peak GiB of the whole command."""
-    command = [sys.executable, ROOT / "train.py", "--data", root, "--preset", "tiny", "--no-spatial", "--steps", "1"]
-    started = time.monotonic()
-    process = subprocess.Popen([*command, "--out", out], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return f"{time.monotonic() - started:.0f} s, {usage.ru_maxrss / 2**20:.2f} GiB"
+    """Returns the time until the data were read, that until the end, and the peak memory."""
+    times, read = [time.monotonic()], sources.read
+    sources.read = lambda *arguments: (read(*arguments), times.append(time.monotonic()))[0]
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        train.main(["--data", str(root), "--preset", "tiny", "--no-spatial", "--steps", "1", "--out", out])
+    (peak,) = (line.split()[1] for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line)
+    seconds = times[1] - times[0], time.monotonic() - times[0]
+    return "read in {:.0f} s, done in {:.0f} s, {:.2f} GiB".format(*seconds, int(peak) / 2**20)
 
 
 def one_worker(root):
@@ -83,13 +84,18 @@ def one_worker(root):
     return f"{decisions / seconds:.0f} decisions and {frames / seconds:.0f} frames a second"
 
 
+def alone(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    os.environ["SVT_LOG"] = "1"
+    os.environ |= {"SVT_LOG": "1", "OMP_NUM_THREADS": "1"}
     pictures = footage(270)
     for episodes, frames in [(100, 270), (5_000, 36), (50_000, 36)]:  # as long as LIBERO's, and as BridgeData's
         with tempfile.TemporaryDirectory() as folder:
             root, os.environ["HF_ASSETS_CACHE"] = Path(folder, "data"), f"{folder}/cache"
             write_set(root, episodes, pictures[:frames])
-            first, second = (train_one_step(root, f"{folder}/{name}") for name in "ab")
-            print(f"{episodes} episodes of {frames} frames: first {first}; second {second}; {one_worker(root)}")
+            for start in ("first", "second") if episodes > 100 else ():
+                print(f"{start} start: {alone(train_one_step, root, f'{folder}/{start}')}")
+            print(f"{episodes} episodes of {frames} frames: {alone(one_worker, root)}")

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 from helpers import CAMERAS, INSTRUCTIONS, random_checkpoint
+from PIL import Image
 
 from pipeline.errors import UserError
 from pipeline.policy import Policy
-from pipeline.preprocess import Normaliser, resize_with_crop
+from pipeline.preprocess import Normaliser, centre_crop, resize_with_crop
 from pipeline.prompt import BOS, UNKNOWN, Words, encode_prompt
 
 
@@ -46,6 +47,13 @@ def test_geometry_pictures_are_cropped_and_not_padded():
     image = np.zeros((20, 60, 3), np.uint8)
     image[:, 15:45] = 200
     assert (resize_with_crop(image, (16, 16)) == 200).all()
+
+
+@pytest.mark.parametrize("shape, size", [((256, 256), (512, 512)), ((90, 160), (32, 48)), ((40, 20), (64, 64))])
+def test_vggts_resize_is_pillows(shape, size):
+    image = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)[::-1]
+    want = Image.fromarray(centre_crop(image[None], size)[0]).resize(size[::-1], Image.Resampling.BICUBIC)
+    np.testing.assert_allclose(resize_with_crop(image, size).astype(int), want, atol=1)
 
 
 def observation(**changes):

@@ -11,6 +11,7 @@ from tqdm import trange
 from action_expert import AdaRMSNorm
 from backbones.vggt import VGGT, VGGTConfig
 from memory import RetrievalLayer
+from pipeline.preprocess import centre_crop
 from pipeline.training.clips import Clips, window
 from pipeline.training.optim import Descent
 from pipeline.training.recipes import RECIPES
@@ -62,12 +63,7 @@ def initialise(model: STVLA, clips: Clips, rng: np.random.Generator, smooth_patc
 
 
 def depth_targets(depth: np.ndarray, config: VGGTConfig) -> Tensor:  # metres (B, height, width) -> a coarser grid
-    # Cut out what VGGT's picture shows, where that has another shape.
-    scale = min(np.divide(depth.shape[1:], config.image_size))
-    top, left = (
-        (full - round(scale * part)) // 2 for full, part in zip(depth.shape[1:], config.image_size, strict=True)
-    )
-    depth = depth[:, top : depth.shape[1] - top, left : depth.shape[2] - left]
+    depth = centre_crop(depth, config.image_size)  # what VGGT's picture shows
     # Log depth, so that an error counts as a share of the distance and the far wall does not dominate.
     rows, columns = config.grid
     return F.adaptive_avg_pool2d(torch.from_numpy(depth).float().log(), (DETAIL * rows, DETAIL * columns))
