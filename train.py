@@ -201,7 +201,8 @@ def train(options: Options, world: parallel.World | None = None) -> tuple[Path, 
             span = "the whole episode" if memory.extended else f"the last {memory.capacity * bench.stride} steps"
             print(f"Memory: {memory.capacity} entries, from {span}")
         if recipe.pretrained:
-            cast_frozen(model, compute_dtype(world.device, config))
+            if world.device.type == "cuda":  # on a CPU, frozen weights take less memory by staying in their files
+                cast_frozen(model, compute_dtype(world.device, config))
             parallel.recompute_activations(model)
         parallel.distribute(model, world, shard=recipe.pretrained and not options.lora)
 

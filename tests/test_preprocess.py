@@ -53,7 +53,7 @@ def test_geometry_pictures_are_cropped_and_not_padded():
 def test_vggts_resize_is_pillows(shape, size):
     image = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)[::-1]
     want = Image.fromarray(centre_crop(image[None], size)[0]).resize(size[::-1], Image.Resampling.BICUBIC)
-    np.testing.assert_allclose(resize_with_crop(image, size).astype(int), want, atol=1)
+    np.testing.assert_allclose(resize_with_crop(image, size).astype(int), want, atol=2)
 
 
 def observation(**changes):

@@ -48,7 +48,7 @@ def estimate(config: Config, recipe: Recipe, clip: int, adapt: bool, world: Worl
         state = state / world.size + 3 * 4 * config.vocab_size * config.gemma.width
     decisions = max(min(recipe.per_pass or recipe.batch, recipe.batch), clip)
     # On a CPU, frozen float32 weights stay in their files, and the system caches as much of those as it can.
-    weights = size * frozen + OVERHEAD if world.device.type == "cuda" or size < 4 else 0
+    weights = size * frozen + OVERHEAD if world.device.type == "cuda" else 0
     return trainable, frozen, (state + weights + activations(config, decisions, size)) / GIB
 
 
