@@ -190,6 +190,8 @@ def train(options: Options, world: parallel.World | None = None) -> tuple[Path, 
                     scenes = with_depth(clips)
                 steps, vggt = math.ceil(min(recipe.steps, 2400) / 4), model.vggt.to(world.device)
                 training["stand_in"] = scratch.train_stand_in(vggt, scenes, config.spatial.frames, steps, rng)
+        if recipe.smooth_patches:
+            model.siglip.patch_embedding.requires_grad_(False)
         if options.lora:
             lora.attach(model)
         trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)

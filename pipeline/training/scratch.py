@@ -25,15 +25,16 @@ MAX_EPISODES = 500  # bounds the memory; more would not be seen in so few steps
 
 
 def smooth_filters(patches: nn.Conv2d, pictures: Tensor) -> None:  # pictures: (B, 3, S, S), in [-1, 1]
-    """Make the patch embedding begin by seeing blobs of unusual colour, for small things on a textured table.
+    """Make the patch embedding see blobs of unusual colour, for small things on a textured table.
 
     Random filters see the wood's grain best. The grain tells training episodes apart, so the model learns each by
     heart, and never finds the cubes. These filters are too smooth to see grain. They also whiten the colours: the
-    directions in which pixels seldom vary are amplified the most.
+    directions in which pixels seldom vary are amplified the most. They stay frozen, or they would learn the grain.
     """
     variances, directions = torch.linalg.eigh(pictures.transpose(0, 1).flatten(1).cov())
     whiten = directions * (variances + 1e-4) ** -0.5 @ directions.T  # (3, 3)
-    blobs = F.interpolate(torch.randn(patches.out_channels, 3, 4, 4), patches.kernel_size, mode="bilinear")
+    corners = torch.randn(patches.out_channels, 3, 2, 2)
+    blobs = F.interpolate(corners, patches.kernel_size, mode="bilinear", align_corners=True)
     patches.weight.copy_(torch.einsum("ochw,cd->odhw", blobs, whiten))
     patches.weight /= patches(pictures).std(dim=0).mean().clamp_min(1e-3)
 
@@ -60,6 +61,9 @@ def initialise(model: STVLA, clips: Clips, rng: np.random.Generator, smooth_patc
             module.dense.bias.chunk(3)[2].fill_(1)  # open the expert's gates
         if isinstance(module, RetrievalLayer):  # and the memory, which has no pretrained function to protect here
             module.o_proj.weight.normal_(std=module.o_proj.in_features**-0.5)
+            if smooth_patches:  # such tokens are mostly a colour. Let each begin by retrieving those that look like it.
+                for projection in (module.q_proj, module.k_proj):
+                    nn.init.eye_(projection.weight).mul_(1.2)
 
 
 def depth_targets(depth: np.ndarray, config: VGGTConfig) -> Tensor:  # metres (B, height, width) -> a coarser grid
