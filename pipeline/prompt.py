@@ -26,7 +26,7 @@ MAX_TOKENS = 200  # pi0.5's text slots
 
 def prompt_pieces(prompt_format: PromptFormat, instruction: str, state: np.ndarray) -> list[str]:
     """The strings that are encoded, each by a call of its own. `state` is already normalised."""
-    task = instruction.strip().replace("_", " ").replace("\n", " ")
+    task = instruction.strip().replace("_", " ").replace("\n", " ").replace("\N{NO-BREAK SPACE}", " ")
     if prompt_format in ("plain", "token"):
         return [task, "\n"]
     if prompt_format == "state32":
