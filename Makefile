@@ -10,6 +10,7 @@ quickstart: .venv/core
 
 test: .venv/with-$(EXTRAS)
 	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest tests/test_mikasa.py
 
 lint: .venv/with-$(EXTRAS)
 	$(BIN)/ruff check .

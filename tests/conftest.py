@@ -8,6 +8,9 @@ import torch
 CACHE = tempfile.TemporaryDirectory()
 os.environ["HF_ASSETS_CACHE"] = CACHE.name
 
+# LIBERO and ManiSkill render with different versions of Mesa, which clash in one process. So this file is run by name.
+collect_ignore = ["test_mikasa.py"]
+
 
 @pytest.fixture(autouse=True)
 def seeded():

@@ -2,6 +2,8 @@
 
 import io
 import json
+import os
+import sys
 
 import av
 import h5py
@@ -21,6 +23,8 @@ def write_video(path, frames, fps=10, codec="libx264", pix_fmt="yuv420p", option
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format="rgb24")))
         container.mux(stream.encode(None))
+    if sys.platform == "linux":  # as root, the AV1 encoder leaves this thread at real-time priority, to starve the rest
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def png(frame):
