@@ -125,7 +125,7 @@ class LiberoMem(Libero):
     def start(self, episode: int | None) -> None:
         self.max_steps = self.task.max_steps
         if episode is None or not self.start_states:
-            # A reset drops things onto their plates, and the bottle often falls. Draw until each at least touches its own.
+            # A reset drops things onto their plates, and the bottle often falls. Draw until each touches its own.
             facts = [fact for fact in self.world.parsed_problem["initial_state"] if fact[2] in self.world.objects_dict]
             super().start(None)
             while not all(map(self.holds, facts)):
