@@ -128,7 +128,7 @@ class LiberoMem(Libero):
             # A reset drops things onto their plates, and the bottle often falls. Draw until each touches its own.
             facts = [fact for fact in self.world.parsed_problem["initial_state"] if fact[2] in self.world.objects_dict]
             super().start(None)
-            while not all(map(self.holds, facts)):
+            while not all(map(self.holds, facts)) or self.bottle_is_down():
                 super().start(None)
         elif episode >= len(self.start_states):
             raise UserError(f"there are {len(self.start_states)} official start states. Pass --episodes with that.")
@@ -136,6 +136,11 @@ class LiberoMem(Libero):
             super().start(episode)
             self.max_steps = max(self.max_steps, self.lengths[episode] + 20)  # never less than a person needed
         self.subgoals = Subgoals(self.orders)
+
+    def bottle_is_down(self) -> bool:
+        """Whether the task is to lift the bottle, and that lies on its side. In other tasks it is only scenery."""
+        bottles = {name for _, name, _ in self.orders[0] if "bottle" in name}
+        return any(self.world.sim.data.body_xmat[self.world.obj_body_id[name]][8] < 0.95 for name in bottles)
 
     def holds(self, subgoal: Subgoal) -> bool:
         return bool(self.world._eval_predicate(subgoal))
