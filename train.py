@@ -32,13 +32,12 @@ from pipeline.data import sources
 from pipeline.data.demos import read_episode
 from pipeline.data.episode import Episode
 from pipeline.data.keys import Keys
-from pipeline.device import cast_frozen, compute_dtype
 from pipeline.errors import UserError, short_errors
 from pipeline.pretrained import read_tokenizer
 from pipeline.prompt import Words
 from pipeline.training import lora, parallel, run, scratch, start
 from pipeline.training.clips import Clips
-from pipeline.training.footprint import check_room
+from pipeline.training.footprint import check_room, estimate
 from pipeline.training.loader import Steps
 from pipeline.training.loop import Trainer
 from pipeline.training.options import Options
@@ -122,7 +121,9 @@ def train(options: Options, world: parallel.World | None = None) -> tuple[Path, 
         hub.check_access(source, filename)  # if one cannot, we stop: never random weights
     if recipe.pretrained:
         cameras = len(options.cameras or bench.cameras) or config.cameras
-        check_room(replace(config, cameras=cameras), recipe, options.clip, options.lora, world)
+        guess = estimate(replace(config, cameras=cameras), recipe, options.clip, options.lora, world)
+        print(f"Plan: {guess.trainable:,} trainable and {guess.frozen:,} frozen parameters")
+        check_room(guess, options.lora, world)
 
     # 3. The data, and the conventions that follow from them.
     with world.in_turn():
@@ -147,6 +148,12 @@ def train(options: Options, world: parallel.World | None = None) -> tuple[Path, 
         episodes, config, bench, recipe, options, earlier.preprocessor.tokenizer if earlier else words
     )
     config, clips = preprocessor.config, Clips(episodes, preprocessor, options.clip)
+    if recipe.pretrained:  # now that the pictures' sizes and the episodes' lengths are known
+        longest = max(len(episode.decisions(bench.stride)) for episode in episodes)
+        plan = estimate(config, recipe, options.clip, options.lora, world, longest)
+        recompute = check_room(plan, options.lora, world)
+        gib, fate = (plan.least, "recomputed") if recompute else (plan.fastest, "kept")
+        print(f"This takes about {gib:.0f} GiB per process, with activations {fate}")
 
     folder = options.out or world.agree(run.new_folder(f"{name}-{preset}") if world.rank == 0 else None)
     record |= {"preset": preset, "data": data, "options": options.record()}
@@ -203,9 +210,7 @@ def train(options: Options, world: parallel.World | None = None) -> tuple[Path, 
             span = "the whole episode" if memory.extended else f"the last {memory.capacity * bench.stride} steps"
             print(f"Memory: {memory.capacity} entries, from {span}")
         if recipe.pretrained:
-            if world.device.type == "cuda":  # on a CPU, frozen weights take less memory by staying in their files
-                cast_frozen(model, compute_dtype(world.device, config))
-            parallel.recompute_activations(model)
+            parallel.tune(model, world.device, recompute, options.compile)
         parallel.distribute(model, world, shard=recipe.pretrained and not options.lora)
 
         # 5. The loop.

@@ -16,6 +16,8 @@ from torch import Tensor, nn
 
 from backbones.layers import MLP, Rotation, attention, rope, split_heads
 
+IMAGENET = [(0.485, 0.229), (0.456, 0.224), (0.406, 0.225)]  # the mean and std of red, green and blue
+
 
 @dataclass(frozen=True)
 class VGGTConfig:  # the defaults are VGGT-Omega 1B
@@ -95,8 +97,8 @@ class FrameEncoder(nn.Module):
         self.norm = nn.LayerNorm(config.width)
 
     def forward(self, images: Tensor) -> Tensor:  # (B, 3, height, width) in [0, 1] -> (B, R, C, D)
-        mean, std = images.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]  # ImageNet's
-        patches = self.proj((images - mean) / std)
+        channels = [(images[:, i] - mean) / std for i, (mean, std) in enumerate(IMAGENET)]
+        patches = self.proj(torch.stack(channels, dim=1))
         batch, _, rows, columns = patches.shape
         special = torch.cat([self.cls_token, self.storage_tokens], dim=1).expand(batch, -1, -1)
         x = torch.cat([special, patches.flatten(2).transpose(1, 2)], dim=1)
@@ -122,7 +124,8 @@ class VGGT(nn.Module):
     def aggregate(self, window: Tensor, first_only: bool = False) -> Tensor:
         """Frames from `self.encoder`, (B, K, R, C, D) -> all their tokens, (B, K or 1, N, 2D), the special first."""
         batch, frames, rows, columns, _ = window.shape
-        tokens = torch.cat([self.camera_token, self.register_token], dim=2)[:, [0] + [1] * (frames - 1)]
+        which_set = torch.arange(frames, device=window.device).clamp_max(1)  # 0, 1, 1, ...
+        tokens = torch.cat([self.camera_token, self.register_token], dim=2)[:, which_set]
         special = tokens.shape[2]
         x = torch.cat([tokens.expand(batch, -1, -1, -1), window.flatten(2, 3)], dim=2)  # (B, K, N, D)
         rotation = self.rope_embed(rows, columns, special)

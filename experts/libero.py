@@ -82,8 +82,10 @@ def move_bowl(env: LiberoMem, bowl: str, plate: str) -> Iterator[np.ndarray]:
 
 
 def move_bowls(env: LiberoMem) -> Iterator[np.ndarray]:
-    """Works through the subgoals, and then rests above the last bowl: stopping is part of these tasks."""
+    """Works through the subgoals, and then rests: stopping is part of these tasks."""
     while subgoals := env.subgoals.next():
         yield from move_bowl(env, *subgoals[0][1:])
-    rest = env.sensors["robot0_eef_pos"] + (0, 0, 0.1)
-    yield from (toward(env, rest, OPEN) for _ in range(30))
+    # Up, and then aside. Right above a bowl, resting would look just like being about to grasp it.
+    above = env.sensors["robot0_eef_pos"] + (0, 0, 0.1)
+    yield from go(env, above, OPEN, within=0.03)
+    yield from (toward(env, above + (0.06, 0.1, 0), OPEN) for _ in range(35))

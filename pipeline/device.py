@@ -21,12 +21,14 @@ def is_large(config: Config) -> bool:
 
 
 def compute_dtype(device: torch.device, config: Config) -> torch.dtype:
-    """bfloat16 where the hardware has it. Emulated, it is far slower than float32."""
+    """bfloat16 for a large model, where the hardware has it. Emulated, it is far slower than float32."""
+    if not is_large(config):
+        return torch.float32
     if device.type == "cuda":
-        pays = torch.cuda.is_bf16_supported(including_emulation=False)
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        pays = is_large(config) and torch.cpu.get_capabilities().get("avx512_bf16", False)
-    return torch.bfloat16 if pays else torch.float32
+        native = torch.cpu.get_capabilities().get("avx512_bf16", False)
+    return torch.bfloat16 if native else torch.float32
 
 
 def precision(device: torch.device, dtype: torch.dtype) -> torch.autocast:
@@ -50,4 +52,5 @@ def map_tensors(function: Callable[..., Tensor], *values: Any) -> Any:
 
 
 def to_device(value: Any, device: torch.device) -> Any:
-    return map_tensors(lambda tensor: tensor.to(device), value)
+    # From the CPU. A blocking copy would first wait for all the work that the GPU has queued.
+    return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), value)

@@ -34,11 +34,11 @@ class Policy:
         self.dtype = compute_dtype(self.device, checkpoint.model.config)
         self.model = checkpoint.model.requires_grad_(False).eval()
         if is_large(self.model.config):
-            fast.tabulate_time(self.model.expert)
+            fast.tabulate_time(self.model.expert, self.dtype)
         cast_frozen(self.model, self.dtype)
         self.model.to(self.device)
         if compile:
-            fast.compile_decision(self.model, self.device)
+            fast.compile_decision(self.model)
         elif self.device.type == "cpu" and self.dtype == torch.bfloat16:
             fast.pack_weights(self.model)
             fast.keep_freed_memory()

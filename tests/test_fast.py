@@ -34,7 +34,7 @@ def test_time_tables_give_the_plain_actions(episodes, tmp_path, monkeypatch):
     monkeypatch.setattr(device, "LARGE_WIDTH", 0)
     monkeypatch.setattr(policy, "compute_dtype", lambda *_: torch.float32)
     tabulated = Policy.load(tmp_path / "run", "cpu")
-    assert tabulated.model.expert.norm.dense.in_features == 10
+    assert tabulated.model.expert.norm.dense.num_embeddings == 10
     np.testing.assert_allclose(actions(tabulated, episodes), plain, atol=1e-4, rtol=0)
 
 
@@ -49,8 +49,10 @@ def test_a_large_model_in_the_cpus_best_precision_stays_close(episodes, tmp_path
 def test_compiling_happens_once_and_gives_the_plain_actions(episodes, tmp_path, monkeypatch):
     graphs = []
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(1) or graph))
-    compiled = actions(Policy.load(tmp_path / "run", "cpu", compile=True), episodes)
-    assert len(graphs) == 1
+    fused = Policy.load(tmp_path / "run", "cpu", compile=True)
+    fused.act(episodes[0][0])
+    at_first, compiled = len(graphs), actions(fused, episodes)
+    assert 0 < at_first == len(graphs) <= 8
     np.testing.assert_allclose(compiled, actions(Policy.load(tmp_path / "run", "cpu"), episodes), atol=1e-4, rtol=0)
 
 

@@ -1,8 +1,10 @@
 """What only a CUDA GPU can show. These skip without one, in CI too."""
 
-import json
+import gc
 import subprocess
 import sys
+import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +15,10 @@ from helpers import ROOT, losses, observations, random_checkpoint, random_episod
 
 import stvla
 import train
+from pipeline import device
 from pipeline.checkpoint import Checkpoint
 from pipeline.policy import Policy
-from pipeline.training import footprint, lora
+from pipeline.training import footprint, lora, parallel
 from pipeline.training.parallel import World
 from pipeline.training.recipes import RECIPES
 
@@ -30,16 +33,32 @@ def episode(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("compile", [False, True])
-def test_bfloat16_on_the_gpu_acts_like_float32_on_the_cpu(compile, episode):
-    random_checkpoint("state").save(Path("run"))
-    gpu, cpu = Policy.load("run", "cuda", compile), Policy.load("run", "cpu")
-    for observation in observations(episode):
-        assert np.abs(gpu.act(observation) - cpu.act(observation)).mean() < 0.05
+@pytest.mark.parametrize("large", [False, True], ids=["float32", "bfloat16"])
+def test_the_gpu_acts_like_float32_on_the_cpu(compile, large, episode, monkeypatch):
+    """Past a full bank, across a reset, and with two episodes in one batch."""
+
+    def actions(policy):
+        seen = observations(episode)
+        chunks = [policy.act(each) for each in seen]
+        policy.reset()
+        return np.array(
+            chunks + [chunk for i in range(3) for chunk in policy.act_batch({0: seen[i], 1: seen[-i]}).values()]
+        )
+
+    random_checkpoint("state", memory=replace(stvla.PRESETS["tiny"].memory, extended=large)).save(Path("run"))
+    plain = actions(Policy.load("run", "cpu"))
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    if large:
+        monkeypatch.setattr(device, "LARGE_WIDTH", 0)
+    error = np.abs(actions(Policy.load("run", "cuda", compile)) - plain)
+    print(f"mean error {error.mean():.2g}, largest {error.max():.2g}")
+    assert error.mean() < 0.02 if large else error.max() < 1e-4
 
 
-@pytest.mark.parametrize("extra", [[], ["--lora"]])
+@pytest.mark.parametrize("extra", [[], ["--lora"], ["--compile"]])
 def test_training_and_resuming(extra, episode, tmp_path, monkeypatch):
     monkeypatch.setitem(stvla.PRESETS, "paper", small_paper.SMALL)
+    monkeypatch.setattr(device, "LARGE_WIDTH", 0)
     train.main([*RUN, *small_paper.write_weights(tmp_path), *extra, "--out", "run"])
     train.main(["--out", "run", "--resume", "--steps", "8"])
     assert len(losses("run")) == 8 and np.isfinite(Policy.load("run").act(observations(episode)[0])).all()
@@ -54,22 +73,27 @@ def test_two_gpus_match_one(episode, tmp_path):
     np.testing.assert_allclose(losses("two"), losses("one"), rtol=0.03)
 
 
-def test_lora_at_full_size_takes_no_more_memory_than_it_announces(episode, tmp_path):
+@pytest.mark.parametrize("adapt, recompute", [(True, True), (True, False), (False, True), (False, False)])
+def test_training_at_full_size_takes_no_more_memory_than_it_announces(adapt, recompute, episode, tmp_path):
     _, pre, _ = random_checkpoint("state")
-    config, world = stvla.PRESETS["paper"], World(torch.device("cuda"))
-    recipe = train.replace(RECIPES["paper"], batch=8)
+    config, recipe, world = stvla.PRESETS["paper"], replace(RECIPES["paper"], batch=16), World(torch.device("cuda"))
+    plan = footprint.estimate(config, recipe, 8, adapt, world)
+    announced = plan.least if recompute else plan.fastest
+    gc.collect(), torch.cuda.empty_cache()
+    if announced > torch.cuda.mem_get_info()[0] / 2**30:
+        pytest.skip(f"needs {announced:.0f} GiB")
     with world.device:
         model = stvla.STVLA(config)
-    lora.attach(model)
-    train.cast_frozen(model, torch.bfloat16)
-    train.parallel.recompute_activations(model)
+    if adapt:
+        lora.attach(model)
+    parallel.tune(model, world.device, recompute, compile=False)
     torch.cuda.reset_peak_memory_stats()
     trainer = train.Trainer(Checkpoint(model, pre, {}), recipe, world, tmp_path, "test")
-    steps = train.Steps(train.Clips([episode], train.replace(pre, config=config), 8), recipe, 0, world)
-    lines = [trainer.learn(passes) for passes in steps.load(range(1, 6))]
-    measured, announced = (
-        torch.cuda.max_memory_allocated() / 2**30,
-        footprint.estimate(config, recipe, 8, True, world)[2],
-    )
-    print(json.dumps({"measured GiB": measured, "announced GiB": announced, "last step": lines[-1]}))
-    assert measured < announced < 23
+    steps = train.Steps(train.Clips([episode], replace(pre, config=config), 8), recipe, 0, world)
+    for passes in steps.load(range(1, 4)):
+        started = time.monotonic()
+        trainer.learn(passes)
+        seconds = (time.monotonic() - started) / recipe.batch
+    measured = torch.cuda.max_memory_allocated() / 2**30
+    print(f"{measured:.1f} GiB of the {announced:.1f} announced, and {seconds:.3f} s per decision")
+    assert measured < announced

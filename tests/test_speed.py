@@ -10,14 +10,16 @@ from helpers import ROOT, tool
 def test_our_side_of_the_speed_tool_at_a_small_size(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "tools")
     speed = tool("speed")
-    monkeypatch.setattr(speed, "PAPER", small_paper.SMALL)
-    monkeypatch.setattr(speed, "PI05", speed.replace(small_paper.SMALL, spatial=None, memory=None))
-    monkeypatch.setattr(speed, "SHARE", {"cpu": 1, "cuda": 1})
-    monkeypatch.setattr(speed, "matmul_rate", lambda: 1e9)
+    monkeypatch.setattr(speed.ours, "PAPER", small_paper.SMALL)
+    monkeypatch.setattr(speed.ours, "PI05", speed.replace(small_paper.SMALL, spatial=None, memory=None))
+    monkeypatch.setattr(speed.ours, "SHARE", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr(speed.ours, "matmul_rate", lambda: 1e9)
     monkeypatch.setattr(speed, "alone", lambda function, *arguments: function(*arguments))
     monkeypatch.setattr(speed, "peer", lambda *_: {"seconds": 3, "peak_gib": 1, "details": {}})
     names = ["pi05_decision", "decision", "train_step"]
-    speed.main(["--only", *names, "--peer-python", "any", "--no-compile", "--out", str(tmp_path / "speed.json")])
+    speed.main(
+        ["--only", *names, "--peer-python", "any", "--compile", "neither", "--out", str(tmp_path / "speed.json")]
+    )
     record = json.loads((tmp_path / "speed.json").read_text())
     for name, theirs in zip(names, [3, 6, 3], strict=True):  # a whole decision is two of the peer's measurements
         assert record["ratios"][name] == pytest.approx(theirs / record["ours"][name]["seconds"])

@@ -176,20 +176,35 @@ def test_lora_trains_few_weights_and_its_checkpoint_is_the_adapted_model(tmp_pat
 
 
 @pytest.mark.parametrize(
-    "gib, processes, adapt, remedy",
-    [(79, 8, False, None), (23, 1, True, None), (23, 1, False, "--lora"), (11, 1, True, "--no-spatial")],
+    "gib, processes, adapt, outcome",
+    [
+        (79, 8, False, "keeps"),
+        (79, 1, False, "recomputes"),
+        (23, 1, True, "recomputes"),
+        (23, 1, False, "--lora"),
+        (11, 1, True, "--no-spatial"),
+    ],
 )
-def test_a_run_that_cannot_fit_is_refused_with_the_remedy(gib, processes, adapt, remedy, monkeypatch, capsys):
+def test_a_run_recomputes_only_if_it_must_and_is_refused_if_it_cannot_fit(gib, processes, adapt, outcome, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (gib * 2**30, gib * 2**30))
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
-    arguments = stvla.Config(), RECIPES["paper"], 8, adapt, World(torch.device("cuda"), 0, processes)
-    if remedy:
-        with pytest.raises(UserError, match=remedy):
-            footprint.check_room(*arguments)
+    world = World(torch.device("cuda"), 0, processes)
+    plan = footprint.estimate(stvla.Config(), RECIPES["paper"], 8, adapt, world)
+    if outcome.startswith("--"):
+        with pytest.raises(UserError, match=outcome):
+            footprint.check_room(plan, adapt, world)
     else:
-        footprint.check_room(*arguments)
-    trainable = int(capsys.readouterr().out.split()[1].replace(",", ""))
-    assert 5e7 < trainable < 2e8 if adapt else 3.35e9 < trainable < 3.5e9
+        assert footprint.check_room(plan, adapt, world) == (outcome == "recomputes")
+    assert 5e7 < plan.trainable < 2e8 if adapt else 3.35e9 < plan.trainable < 3.5e9
+
+
+@pytest.mark.parametrize("extended", [False, True])
+def test_long_episodes_take_more_memory_only_with_the_extended_memory(extended):
+    config = stvla.Config(memory=stvla.MemoryConfig(extended=extended))
+    short, long = (
+        footprint.estimate(config, RECIPES["paper"], 8, True, World(torch.device("cpu")), n) for n in (9, 200)
+    )
+    assert (long.least > short.least) == extended
 
 
 def test_augmentation_is_one_per_clip_and_keeps_hues(episode):

@@ -57,13 +57,13 @@ def fill_randomly(model: nn.Module, dtype: torch.dtype | None = None) -> Any:
     return model
 
 
-def lerobot_pi05(device: str, dtype: torch.dtype, share: int = 1) -> tuple[Any, dict[str, Tensor]]:
+def lerobot_pi05(device: str, dtype: torch.dtype, cameras: int, share: int = 1) -> tuple[Any, dict[str, Tensor]]:
     """The policy and one LIBERO sample. By default it would also compute an absent camera and 200 text slots."""
     from lerobot.configs import FeatureType, PolicyFeature
     from lerobot.policies.pi05 import PI05Config, PI05Policy
 
-    cameras = {f"observation.images.{name}": PolicyFeature(FeatureType.VISUAL, (3, 256, 256)) for name in "ab"}
-    config = PI05Config(input_features=cameras, dtype=dtype, chunk_size=10, n_action_steps=10, device="cpu")
+    views = {f"observation.images.{i}": PolicyFeature(FeatureType.VISUAL, (3, 256, 256)) for i in range(cameras)}
+    config = PI05Config(input_features=views, dtype=dtype, chunk_size=10, n_action_steps=10, device="cpu")
     config.device = "meta"
     with torch.device("meta"):
         policy = PI05Policy(config)
@@ -74,7 +74,7 @@ def lerobot_pi05(device: str, dtype: torch.dtype, share: int = 1) -> tuple[Any, 
             del stack.layers[len(stack.layers) // share :]
         table = language.embed_tokens
         table.weight = nn.Parameter(table.weight[: len(table.weight) // share].clone())
-    sample = {name: torch.rand(1, 3, 256, 256) for name in cameras} | {
+    sample = {name: torch.rand(1, 3, 256, 256) for name in views} | {
         "observation.language.tokens": torch.ones(1, TEXT, dtype=torch.long),
         "observation.language.attention_mask": torch.ones(1, TEXT, dtype=torch.bool),
         "action": torch.zeros(1, 10, 7),
@@ -91,8 +91,8 @@ def fastest(call: Callable[[], object], device: str, dtype: torch.dtype, repeats
     return times
 
 
-def pi05_decision(device: str, dtype: torch.dtype, repeats: int, compile: bool) -> dict[str, Any]:
-    policy, sample = lerobot_pi05(device, dtype)
+def pi05_decision(device: str, dtype: torch.dtype, cameras: int, repeats: int, compile: bool) -> dict[str, Any]:
+    policy, sample = lerobot_pi05(device, dtype, cameras)
     times = fastest(lambda: policy.predict_action_chunk(sample), device, dtype, repeats)
     if compile:  # what its `compile_model` does
         policy.model.sample_actions = torch.compile(policy.model.sample_actions, mode=policy.config.compile_mode)
@@ -101,9 +101,9 @@ def pi05_decision(device: str, dtype: torch.dtype, repeats: int, compile: bool) 
     return {"seconds": min(times.values()), "details": times}
 
 
-def train_step(device: str, dtype: torch.dtype, repeats: int, compile: bool) -> dict[str, Any]:
-    """With no float32 master weights, no recomputed activations, no moving average and no augmentation."""
-    policy, sample = lerobot_pi05(device, dtype, SHARE[device])
+def train_step(device: str, dtype: torch.dtype, cameras: int, repeats: int, compile: bool) -> dict[str, Any]:
+    """Not compiled, and with no float32 master weights, no moving average and no augmentation."""
+    policy, sample = lerobot_pi05(device, dtype, cameras, SHARE[device])
     batch = {name: value.repeat_interleave(BATCH, dim=0) for name, value in sample.items()}
     optimiser = torch.optim.AdamW(policy.train().parameters(), lr=1e-5, fused=True)
 
@@ -120,7 +120,7 @@ def train_step(device: str, dtype: torch.dtype, repeats: int, compile: bool) -> 
 
 
 @torch.no_grad()
-def additions(device: str, dtype: torch.dtype, repeats: int, compile: bool) -> dict[str, Any]:
+def additions(device: str, dtype: torch.dtype, cameras: int, repeats: int, compile: bool) -> dict[str, Any]:
     """What a user would add to that pi0.5: VGGT on the whole window, and retrieval from stored tokens.
 
     These are our modules, run as the official VGGT code runs: under autocast, and with torch's fused attention.
@@ -132,7 +132,8 @@ def additions(device: str, dtype: torch.dtype, repeats: int, compile: bool) -> d
     with torch.device("meta"):
         geometry, memory = vggt.VGGT(vggt.VGGTConfig()), Memory(MemoryConfig(), 2048)
     geometry, memory = fill_randomly(geometry, dtype).to(device), fill_randomly(memory, dtype).to(device)
-    window, tokens = torch.rand(4, 3, 512, 512, device=device), torch.randn(17, 768, 2048, device=device)
+    window = torch.rand(4, 3, 512, 512, device=device)
+    tokens = torch.randn(17, 256 * (cameras + 1), 2048, device=device)
     rows = torch.arange(16, device=device)
     calls = {
         "VGGT": lambda: geometry.aggregate(geometry.encoder(window)[None]),
@@ -148,6 +149,6 @@ def additions(device: str, dtype: torch.dtype, repeats: int, compile: bool) -> d
 
 
 if __name__ == "__main__":
-    name, device, dtype, threads, repeats, compile = json.loads(sys.argv[1])
+    name, device, dtype, threads, *settings = json.loads(sys.argv[1])
     torch.set_num_threads(threads)
-    print(json.dumps(globals()[name](device, getattr(torch, dtype), repeats, compile) | {"peak_gib": peak_gib()}))
+    print(json.dumps(globals()[name](device, getattr(torch, dtype), *settings) | {"peak_gib": peak_gib()}))

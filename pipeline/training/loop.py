@@ -59,7 +59,7 @@ class Trainer:
 
     def losses(self, passes: list[Pass], learn: bool) -> dict[str, float]:
         """The mean losses of one batch, over all its passes in all processes. With `learn`, their gradients too."""
-        totals: dict[str, float] = {}
+        totals: dict[str, Tensor] = {}  # read only at the end, since reading one waits for the GPU
         self.model.train(learn)
         for batch, seeds, share in passes:
             generators = [torch.Generator().manual_seed(seed) for seed in seeds]
@@ -74,8 +74,8 @@ class Trainer:
             if learn:
                 (share * losses["loss"]).backward()
             for name, value in losses.items():
-                totals[name] = totals.get(name, 0) + share * value.item()
-        return dict(zip(totals, self.world.add(list(totals.values())), strict=True))
+                totals[name] = totals.get(name, 0) + share * value.detach().double()
+        return dict(zip(totals, self.world.add(list(map(float, totals.values()))), strict=True))
 
     def learn(self, passes: list[Pass]) -> dict[str, float]:
         self.step += 1

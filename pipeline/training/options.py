@@ -61,6 +61,8 @@ class Options:
 
     lora: bool = False
     """Train low-rank adapters and STVLA's own parts only, which is meant to fit a GPU of 24 GB."""
+    compile: bool = False
+    """For paper, on GPUs: spend a few minutes on torch.compile, and then train faster."""
     batch: int | None = None
     """Decisions per step, over all GPUs. Default: the preset's."""
     clip: int = 8
@@ -85,7 +87,7 @@ class Options:
         for names, switched_off, reason in [
             (["memory", "beta", "capacity"], self.no_memory, "--no-memory"),
             (["frames", "vggt"], self.no_spatial, "--no-spatial"),
-            (["pi05", "vggt", "tokenizer", "lora"], not pretrained, "the tiny preset"),
+            (["pi05", "vggt", "tokenizer", "lora", "compile"], not pretrained, "the tiny preset"),
             (["pi05"], self.init, "--init"),
         ]:
             for name in names:
@@ -100,9 +102,9 @@ class Options:
         )
 
     def continuing(self, recorded: dict[str, Any]) -> "Options":
-        """The options of the run that is resumed. Only its length and its reporting may change."""
+        """The options of the run that is resumed. Only its length, speed and reporting may change."""
         given = self.record()
-        for name in given.keys() - {"steps", "save_every", "wandb"}:
+        for name in given.keys() - {"steps", "save_every", "wandb", "compile"}:
             if given[name] != recorded.get(name):
                 was = recorded.get(name, "its default")
                 raise UserError(f"this run has {was} for --{name.replace('_', '-')}. Leave it out, or start a new run.")

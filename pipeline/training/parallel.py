@@ -17,7 +17,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from pipeline.device import best_device
+from pipeline import fast
+from pipeline.device import best_device, cast_frozen, compute_dtype
 from stvla import STVLA
 
 
@@ -82,6 +83,18 @@ def recompute_activations(model: STVLA) -> None:
     """Keep only each layer's input, and run it again in the backward pass: a third more work, in far less memory."""
     for layer in layers(model):
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+
+def tune(model: STVLA, device: torch.device, recompute: bool, compile: bool) -> None:
+    """Fit a large model's training to its device. None of this changes what it computes."""
+    if device.type == "cuda":
+        cast_frozen(model, compute_dtype(device, model.config))  # on a CPU they take less by staying in their files
+    elif not recompute:  # there is memory to spare
+        fast.keep_freed_memory()
+    if compile:
+        fast.compile_layers(model)
+    if recompute:
+        recompute_activations(model)
 
 
 def distribute(model: STVLA, world: World, shard: bool) -> None:
