@@ -24,6 +24,8 @@ STEP_LIMITS = {
 }
 CAMERAS = {"head": "agentview", "wrist": "robot0_eye_in_hand"}
 PIXELS = 256
+HIDDEN_GROUP = 5  # of MuJoCo's shapes: it is never drawn
+MIRROR_TYPES = (0, 6)  # only planes and boxes can reflect
 MUJOCO_VERSION = "3.3.2"  # from 3.3.3 on, floors render darker; from 3.4.0 on, a bowl in libero_spatial tips over
 
 # Draws one frame the way robosuite does.
@@ -58,6 +60,20 @@ def libero_suite(name: str) -> Any:
         from libero.libero import benchmark
 
         return benchmark.get_benchmark(name)()
+
+
+def out_of_sight(sim: Any, camera: str) -> np.ndarray:  # -> (geoms,) bool
+    """The shapes that cannot change this camera's picture. MuJoCo would still send all their triangles to be drawn,
+    and for a software renderer that is most of the work. The wrist camera sees almost none of the arm, for one."""
+    model, data, index = sim.model, sim.data, sim.model.camera_name2id(camera)
+    mirrors = np.isin(model.geom_type, MIRROR_TYPES) & (model.geom_matid >= 0)
+    if model.light_castshadow.any() or model.mat_reflectance[model.geom_matid[mirrors]].any():  # then any might
+        return np.zeros(model.ngeom, bool)
+    # The camera looks along its -z, into a square pyramid. This is how far each centre lies outside its nearest face.
+    x, y, z = ((data.geom_xpos - data.cam_xpos[index]) @ data.cam_xmat[index].reshape(3, 3)).T
+    half = np.radians(model.cam_fovy[index]) / 2
+    outside = np.maximum(abs(x), abs(y)) * np.cos(half) + z * np.sin(half)
+    return (outside > model.geom_rbound) & (model.geom_rbound > 0)  # its bounding sphere; a plane has none
 
 
 class Libero(Env):
@@ -158,15 +174,17 @@ class Libero(Env):
     def observe(self) -> Observation:
         from robosuite.utils.transform_utils import quat2axisangle
 
-        images = {}
+        images, model = {}, self.world.sim.model
+        groups = model.geom_group.copy()
         for name, camera in CAMERAS.items():
+            model.geom_group[out_of_sight(self.world.sim, camera)] = HIDDEN_GROUP
             rgb, z_buffer = self.world.sim.render(PIXELS, PIXELS, camera_name=camera, depth=True)
+            model.geom_group[:] = groups
             # OpenGL's frames are upside down. The published data sets turn them by 180 degrees, which leaves an
             # upright but mirrored picture. We do the same, so that policies trained on those sets work here.
             images[name] = rgb[::-1, ::-1].copy()
             if name == "head":
                 # The z-buffer runs from 0 at the near plane to 1 at the far plane, linearly in 1 / depth.
-                model = self.world.sim.model
                 near, far = model.vis.map.znear * model.stat.extent, model.vis.map.zfar * model.stat.extent
                 self.depth = near / (1 - z_buffer[::-1, ::-1] * (1 - near / far))
         position, quaternion, fingers = (
