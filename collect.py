@@ -88,7 +88,7 @@ def collect(options: Options) -> list[Path]:
     expert = EXPERTS[options.bench]
     known = expert.episodes
     counts = {task: options.episodes or count for name, count in known.items() for task in bench.select([name])}
-    tasks = bench.select(options.tasks or [name for name in known if name not in expert.on_request])
+    tasks = bench.select(options.tasks or expert.usual or list(known))
     for task in tasks:
         if task not in counts:
             raise UserError(f"{task.name} has no scripted expert. Pass --tasks from {', '.join(known)}.")

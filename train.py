@@ -191,13 +191,13 @@ def train(options: Options, world: parallel.World | None = None) -> tuple[Path, 
         if not recipe.pretrained and not saved:
             rng = np.random.default_rng(options.seed)
             if not earlier:
-                scratch.initialise(model, clips, rng, recipe.smooth_patches)
+                scratch.initialise(model, clips, rng, recipe.colour_cues)
             if config.spatial and "vggt" not in inherited:
                 with world.in_turn():
                     scenes = with_depth(clips)
                 steps, vggt = math.ceil(min(recipe.steps, 2400) / 4), model.vggt.to(world.device)
                 training["stand_in"] = scratch.train_stand_in(vggt, scenes, config.spatial.frames, steps, rng)
-        if recipe.smooth_patches:
+        if recipe.colour_cues:  # in a resumed run too. `scratch.smooth_filters` says why.
             model.siglip.patch_embedding.requires_grad_(False)
         if options.lora:
             lora.attach(model)

@@ -20,7 +20,7 @@ class Expert:
     push: float  # the std of the disturbance that is added to the hand's motion...
     push_steps: int  # ...in this many steps at the end of each decision
     dawdle: float = 0  # the share of decisions in which the hand moves too little and the gripper does not switch
-    on_request: tuple[str, ...] = ()  # tasks that are left out unless they are named
+    usual: tuple[str, ...] = ()  # the suites to demonstrate if no tasks are named. Default: all that it can do.
 
 
 EXPERTS = {
@@ -31,7 +31,7 @@ EXPERTS = {
         push=0.3,
         push_steps=1,
         dawdle=0.2,
-        on_request=("order", "delay"),
+        usual=("tabletop",),
     ),
     "libero": Expert(libero.pick_and_place, {"libero_object": 12}, patience=160, push=0.1, push_steps=5),
     "libero-mem": Expert(

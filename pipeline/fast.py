@@ -66,7 +66,7 @@ def compile_layers(model: STVLA, dynamic: bool | None = None) -> None:
     """
     for layer in model.modules():
         if isinstance(layer, LAYERS):
-            layer.forward = torch.compile(layer.forward, dynamic=dynamic)  # type: ignore[method-assign]
+            layer.forward = torch.compile(layer.forward, dynamic=dynamic)  # type: ignore[assignment, method-assign]
 
 
 def cuda_graph(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ Two environment variables say where their files are:
 
 import functools
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ TASKS = [  # named after the paper's columns, in the order of the authors' files
     ]
 ]
 UNSEEN = 20  # of a task's 120 raw demonstrations, the last 20 are not in the training data, and give the start states
+MAX_TILT = np.radians(5)
 
 Subgoal = Sequence[str]  # a predicate, such as ["on", "akita_black_bowl_1", "plate_1"]
 
@@ -95,7 +97,7 @@ class LiberoMem(Libero):
                 "and export LIBERO_MEM=$PWD/libero-mem, but do not install it."
             )
         official = bool(os.environ.get("LIBERO_MEM_RAW"))
-        starts = f"official: the last {UNSEEN} raw demonstrations" if official else "unofficial: drawn from the seed"
+        starts = f"official: the last {UNSEEN} raw demonstrations" if official else "unofficial: drawn until level"
         return Libero.prepare() | {"start_states": starts}
 
     @staticmethod
@@ -125,10 +127,10 @@ class LiberoMem(Libero):
     def start(self, episode: int | None) -> None:
         self.max_steps = self.task.max_steps
         if episode is None or not self.start_states:
-            # A reset drops things onto their plates, and the bottle often falls. Draw until each touches its own.
+            # A reset drops things where they may overlap or fall. Draw until each stands on its own plate.
             facts = [fact for fact in self.world.parsed_problem["initial_state"] if fact[2] in self.world.objects_dict]
             super().start(None)
-            while not all(map(self.holds, facts)) or self.bottle_is_down():
+            while not all(map(self.holds, facts)) or self.askew():
                 super().start(None)
         elif episode >= len(self.start_states):
             raise UserError(f"there are {len(self.start_states)} official start states. Pass --episodes with that.")
@@ -137,10 +139,11 @@ class LiberoMem(Libero):
             self.max_steps = max(self.max_steps, self.lengths[episode] + 20)  # never less than a person needed
         self.subgoals = Subgoals(self.orders)
 
-    def bottle_is_down(self) -> bool:
-        """Whether the task is to lift the bottle, and that lies on its side. In other tasks it is only scenery."""
-        bottles = {name for _, name, _ in self.orders[0] if "bottle" in name}
-        return any(self.world.sim.data.body_xmat[self.world.obj_body_id[name]][8] < 0.95 for name in bottles)
+    def askew(self) -> bool:
+        """Whether a plate, a bowl or the bottle is tilted, if the goal names it. The others are only scenery."""
+        named = {name for order in self.orders for subgoal in order for name in subgoal[1:]}
+        bodies = [self.world.obj_body_id[name] for name in named if re.search("plate|bowl|bottle", name)]
+        return bool((self.world.sim.data.body_xmat[bodies, 8] < np.cos(MAX_TILT)).any())  # the height of its own z axis
 
     def holds(self, subgoal: Subgoal) -> bool:
         return bool(self.world._eval_predicate(subgoal))

@@ -14,6 +14,7 @@ from writers import write_hdf5, write_lerobot, write_video
 
 import train
 from pipeline.data import lerobot, tables
+from pipeline.errors import UserError
 
 ROOT = Path("my dätä [1] 数据")
 VIDEO, TABLE = ROOT / "videos/chunk-000/cam/episode_000001.mp4", ROOT / "data/chunk-000/episode_000001.parquet"
@@ -104,6 +105,12 @@ def test_files_as_editors_and_macs_leave_them():
     episodes = read(ROOT)
     assert [episode.instruction(0) for episode in episodes] == ["拿起 $cup$"] * 3
     np.testing.assert_array_equal(episodes[1].states, EPISODE["state"][::-1])
+
+
+def test_a_broken_line_is_named_by_its_number():
+    (ROOT / "meta/tasks.jsonl").write_text('{"task_index": 0, "task": "lift"}\n\n{"task_index": 1, "task": put}')
+    with pytest.raises(UserError, match="tasks.jsonl .* line 3 column 27"):
+        read(ROOT)
 
 
 def test_an_instruction_may_change_within_an_episode():

@@ -29,9 +29,15 @@ def read_json(path: Path) -> list[Any]:
     """The one record of a .json file, or each line's of a .jsonl file."""
     try:
         text = path.read_bytes()
-        return [json.loads(each) for each in (text.splitlines() if path.suffix == ".jsonl" else [text]) if each.strip()]
-    except (FileNotFoundError, ValueError) as error:
+    except FileNotFoundError as error:
         raise unreadable(path, error) from None
+    records = []
+    for number, each in enumerate(text.splitlines() if path.suffix == ".jsonl" else [text]):
+        try:
+            records += [json.loads(each)] if each.strip() else []
+        except ValueError as error:  # the parser counts from the start of what it was given
+            raise unreadable(path, str(error).replace("line 1 ", f"line {number + 1} ")) from None
+    return records
 
 
 def read_info(root: Path) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from envs import BENCHMARKS
 from pipeline.prompt import PromptFormat
 
 PAPER_GIB = 76  # a card of this size holds a full fine-tune on its own; `footprint.py` has the sum
@@ -26,7 +27,7 @@ class Recipe:
     weight_decay: float
     ema: float = 0  # if not 0, the checkpoint holds a moving average of the weights, with this decay
     augment: bool = False
-    smooth_patches: bool = False  # from scratch: see `scratch.smooth_filters`
+    colour_cues: bool = False  # from scratch: frozen filters that see blobs of colour, and retrieval by likeness
 
     def rate(self, step: int) -> float:  # steps count from 1
         climbing = step / max(self.warmup * self.steps, 1)
@@ -70,12 +71,12 @@ RECIPES = {
 RECIPES["paper/g2"] = replace(RECIPES["paper"], steps=20_000)  # Paper
 # These episodes are short, and each holds only one choice, so a batch needs many more of them.
 RECIPES["tiny/tabletop"] = replace(RECIPES["tiny"], steps=1300, batch=128, draws=2, peak_rate=2e-3, cooldown=0.5)
-RECIPES["tiny/mikasa"] = replace(RECIPES["tiny/tabletop"], steps=3000, smooth_patches=True)
-RECIPES["tiny/beyond"] = replace(RECIPES["tiny/tabletop"], steps=800, batch=96, smooth_patches=True)
+RECIPES["tiny/mikasa"] = replace(RECIPES["tiny/tabletop"], steps=3000, colour_cues=True)
+RECIPES["tiny/beyond"] = replace(RECIPES["tiny/tabletop"], steps=800, batch=96, colour_cues=True)
 
 
 def choose_recipe(preset: str, bench: str, tasks: Sequence[str]) -> Recipe:
-    beyond = bench == "tabletop" and tasks and set(tasks) <= {"beyond", "order", "delay"}
+    beyond = bench == "tabletop" and {task.suite for task in BENCHMARKS[bench].select(tasks)} == {"beyond"}
     return RECIPES.get(f"{preset}/{'beyond' if beyond else bench}", RECIPES[preset])
 
 

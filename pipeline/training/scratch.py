@@ -40,7 +40,7 @@ def smooth_filters(patches: nn.Conv2d, pictures: Tensor) -> None:  # pictures: (
 
 
 @torch.no_grad()
-def initialise(model: STVLA, clips: Clips, rng: np.random.Generator, smooth_patches: bool = False) -> None:
+def initialise(model: STVLA, clips: Clips, rng: np.random.Generator, colour_cues: bool = False) -> None:
     """Starting values that let what varies in a picture reach the actions from the first step on.
 
     With torch's defaults, a small object is a faint ripple on a constant background, and it has to pass through gates
@@ -52,7 +52,7 @@ def initialise(model: STVLA, clips: Clips, rng: np.random.Generator, smooth_patc
     # position plus how the patch differs from the usual.
     patches, positions = model.siglip.patch_embedding, model.siglip.position_embedding.weight
     patches.weight *= 4
-    if smooth_patches:
+    if colour_cues:
         smooth_filters(patches, sample / 127.5 - 1)
     positions.normal_(std=0.5).sub_(patches(average)[0].flatten(1).T)
 
@@ -61,7 +61,7 @@ def initialise(model: STVLA, clips: Clips, rng: np.random.Generator, smooth_patc
             module.dense.bias.chunk(3)[2].fill_(1)  # open the expert's gates
         if isinstance(module, RetrievalLayer):  # and the memory, which has no pretrained function to protect here
             module.o_proj.weight.normal_(std=module.o_proj.in_features**-0.5)
-            if smooth_patches:  # such tokens are mostly a colour. Let each begin by retrieving those that look like it.
+            if colour_cues:  # such tokens are mostly a colour. Let each begin by retrieving those that look like it.
                 for projection in (module.q_proj, module.k_proj):
                     nn.init.eye_(projection.weight).mul_(1.2)
 
