@@ -57,10 +57,11 @@ def demonstrate(env: Env, job: Job, bench: str, path: Path) -> None:
                 # A learner is also slower than the expert, and its bank shows it. So we sometimes hold the hand back,
                 # which puts such histories into the data.
                 dawdling = expert.dawdle > 0 and step > 0 and env.np_random.random() < expert.dawdle
+                instead = expert.blunder(env)
             actions.append(action)
             if not dawdling:
                 gripper = action[-1]
-            executed = np.append(action[:-1] * (0.3 if dawdling else 1), gripper)
+            executed = next(instead, np.append(action[:-1] * (0.3 if dawdling else 1), gripper))
             env.execute(executed + push * (step % stride >= stride - expert.push_steps))
             if env.lost:
                 break

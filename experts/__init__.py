@@ -20,6 +20,9 @@ class Expert:
     push: float  # the std of the disturbance that is added to the hand's motion...
     push_steps: int  # ...in this many steps at the end of each decision
     dawdle: float = 0  # the share of decisions in which the hand moves too little and the gripper does not switch
+    blunder: Callable[[Any], Iterator[np.ndarray]] = lambda env: iter(
+        ()
+    )  # actions to execute, unrecorded, for a decision
     usual: tuple[str, ...] = ()  # the suites to demonstrate if no tasks are named. Default: all that it can do.
 
 
@@ -36,7 +39,7 @@ EXPERTS = {
     "libero": Expert(libero.pick_and_place, {"libero_object": 12}, patience=160, push=0.1, push_steps=5),
     "libero-mem": Expert(
         libero.move_bowls,
-        dict.fromkeys(["B-P", "Bx3", "Bx5", "Bx7", "Swap2", "Rot3"], 10),
+        {"B-P": 60} | dict.fromkeys(["Bx3", "Bx5", "Bx7", "Swap2", "Rot3"], 10),  # the short one shows the most layouts
         patience=675,
         push=0.05,
         push_steps=5,
@@ -54,5 +57,6 @@ EXPERTS = {
         push=0.3,
         push_steps=1,
         dawdle=0.1,
+        blunder=mikasa.blunder,
     ),
 }

@@ -1,6 +1,7 @@
 """The `paper` preset at the size of the bundled reference weights. As a script, it is train.py with that preset."""
 
 import json
+import sys
 from dataclasses import replace
 
 import torch
@@ -10,6 +11,7 @@ from test_parity import pi05_config
 import stvla
 import train
 from backbones.vggt import VGGT
+from pipeline.training import footprint
 
 TINY = stvla.PRESETS["tiny"]
 PI05 = BUNDLED / "pi05_tiny.safetensors"
@@ -32,4 +34,6 @@ def write_weights(folder):
 
 if __name__ == "__main__":
     stvla.PRESETS["paper"] = SMALL
+    if "--resume" in sys.argv:  # so that several processes are tested both keeping activations and recomputing them
+        footprint.SAFE_SHARE = 0
     train.main()

@@ -1,5 +1,7 @@
 """What is done for speed must leave the actions as they are."""
 
+import re
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -7,10 +9,12 @@ import pytest
 import torch
 from helpers import INSTRUCTIONS, observations, random_checkpoint, random_episode
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from backbones.layers import attention
 from pipeline import device, fast, policy
 from pipeline.policy import Policy
+from stvla import PRESETS, Inputs
 
 
 @pytest.fixture
@@ -49,11 +53,32 @@ def test_a_large_model_in_the_cpus_best_precision_stays_close(episodes, tmp_path
 def test_compiling_happens_once_and_gives_the_plain_actions(episodes, tmp_path, monkeypatch):
     graphs = []
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(1) or graph))
+    torch.compiler.reset()
     fused = Policy.load(tmp_path / "run", "cpu", compile=True)
     fused.act(episodes[0][0])
     at_first, compiled = len(graphs), actions(fused, episodes)
     assert 0 < at_first == len(graphs) <= 8
     np.testing.assert_allclose(compiled, actions(Policy.load(tmp_path / "run", "cpu"), episodes), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("extended", [False, True])
+def test_no_number_passes_between_python_and_a_decision_so_a_cuda_graph_can_record_it(extended, episodes):
+    crossings = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            crossings.extend(re.findall("lift_fresh|local_scalar|nonzero", str(operation)))
+            return operation(*arguments, **(options or {}))
+
+    model, pre, _ = random_checkpoint("state", memory=replace(PRESETS["tiny"].memory, extended=extended))
+    fast.tabulate_time(model.expert, torch.float32)
+    seen, noise = episodes[0][0], torch.randn(1, pre.config.expert.horizon, pre.config.expert.action_dim)
+    inputs = Inputs(*pre.pictures([list(seen["images"].values())]), pre.prompt(["lift"], seen["state"][None]))
+    with Watch():
+        model.act(inputs, model.initial_state(), noise)
+        assert not crossings
+        noise[:, [0, 1]].sum().item()  # one in each direction
+        assert crossings == ["lift_fresh", "local_scalar"]
 
 
 @pytest.mark.parametrize("key_heads", [1, 3])

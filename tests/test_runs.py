@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -186,6 +187,18 @@ def test_the_checkpoint_is_the_moving_average(tmp_path):
     trained = load_file("run/resume.safetensors")[f"weight/{name}"]
     assert (trained - start).abs().max() > 0.005
     torch.testing.assert_close(load_file("run/model.safetensors")[name], start.lerp(trained, 9 / 11))
+
+
+def test_recomputing_and_compiling_change_nothing(tmp_path, monkeypatch, capsys):
+    arguments, graphs = [*COMMON, *small_paper.write_weights(tmp_path), "--steps", "2"], []
+    train.main([*arguments, "--out", "plain"])
+    assert "activations kept" in capsys.readouterr().out
+    monkeypatch.setattr("pipeline.training.footprint.SAFE_SHARE", 0)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(1) or graph))
+    torch.compiler.reset()
+    train.main([*arguments, "--compile", "--out", "tuned"])
+    assert graphs and "activations recomputed" in capsys.readouterr().out
+    assert_same_run("tuned", "plain", rtol=1e-3, atol=1e-5)
 
 
 def test_passes_add_up_to_the_batch(monkeypatch):

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from pipeline import fast
-from pipeline.device import best_device, cast_frozen, compute_dtype
+from pipeline.device import best_device, cast_frozen, compute_dtype, is_large
 from stvla import STVLA
 
 
@@ -89,7 +89,7 @@ def tune(model: STVLA, device: torch.device, recompute: bool, compile: bool) -> 
     """Fit a large model's training to its device. None of this changes what it computes."""
     if device.type == "cuda":
         cast_frozen(model, compute_dtype(device, model.config))  # on a CPU they take less by staying in their files
-    elif not recompute:  # there is memory to spare
+    elif is_large(model.config) and not recompute:  # there is memory to spare
         fast.keep_freed_memory()
     if compile:
         fast.compile_layers(model)

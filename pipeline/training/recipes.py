@@ -71,7 +71,7 @@ RECIPES = {
 RECIPES["paper/g2"] = replace(RECIPES["paper"], steps=20_000)  # Paper
 # These episodes are short, and each holds only one choice, so a batch needs many more of them.
 RECIPES["tiny/tabletop"] = replace(RECIPES["tiny"], steps=1300, batch=128, draws=2, peak_rate=2e-3, cooldown=0.5)
-RECIPES["tiny/mikasa"] = replace(RECIPES["tiny/tabletop"], steps=3000, colour_cues=True)
+RECIPES["tiny/mikasa"] = replace(RECIPES["tiny/tabletop"], steps=4000, colour_cues=True)
 RECIPES["tiny/beyond"] = replace(RECIPES["tiny/tabletop"], steps=800, batch=96, colour_cues=True)
 
 
