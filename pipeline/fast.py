@@ -66,7 +66,8 @@ def compile_layers(model: STVLA, dynamic: bool | None = None) -> None:
     """
     for layer in model.modules():
         if isinstance(layer, LAYERS):
-            layer.forward = torch.compile(layer.forward, dynamic=dynamic)  # type: ignore[assignment, method-assign]
+            patient = torch._dynamo.config.patch(recompile_limit=256)  # or torch gives up at a class's eighth shape
+            layer.forward = patient(torch.compile(layer.forward, dynamic=dynamic))  # type: ignore[method-assign]
 
 
 def cuda_graph(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
@@ -95,8 +96,7 @@ def compile_decision(model: STVLA) -> None:
     for layer in (part for each in model.modules() if isinstance(each, LAYERS) for part in each.modules()):
         if isinstance(layer, nn.Linear) and layer.bias is not None:  # or casting it would be a kernel of its own
             layer.bias.data = layer.bias.to(layer.weight.dtype)
-    # Each batch size has its own code. By default, torch would stop compiling at a layer's eighth shape.
-    plain = torch._dynamo.config.patch(recompile_limit=256)(model.act)
+    plain = model.act
     by_batch: dict[int, Callable[..., Any]] = {}
 
     def act(inputs: Inputs, state: State, noise: Tensor) -> tuple[Tensor, State]:
