@@ -61,7 +61,7 @@ class Options:
     explain: bool = False
     """Also write a video of each episode that shows the bank, and how much each entry was used."""
     compile: bool = False
-    """For a GPU: spend a minute on torch.compile, and then decide faster."""
+    """For a GPU: wait for torch.compile, and then make each decision as one CUDA graph."""
     prompt: PromptFormat | None = None
     """For a released pi0.5: the prompt format that it was trained with, if the printed one is wrong."""
     tokenizer: str | None = None

@@ -48,7 +48,7 @@ class Options:
     port: int = 8000
     """0 takes any free one."""
     compile: bool = False
-    """For a GPU: spend some minutes on torch.compile before listening, and then decide faster."""
+    """For a GPU: wait for torch.compile before listening, and then make each decision as one CUDA graph."""
     prompt: PromptFormat | None = None
     """For a released pi0.5, as in eval.py."""
     tokenizer: str | None = None

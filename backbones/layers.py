@@ -18,12 +18,12 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Te
     q is (B, h, N, d). k and v are (B, h, L, d), or (B, 1, L, d) when all heads share them. Returns (B, N, h * d).
     The mask broadcasts to (B, 1, N, L). It is either boolean (True: may look) or a float that is added to the logits.
     """
-    if q.dtype != torch.bfloat16 or (q.is_cuda and k.shape[1] > 1):
+    if q.is_cuda or q.dtype != torch.bfloat16:
         k, v = (x.expand(-1, q.shape[1], -1, -1) for x in (k, v))
         return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2).flatten(2)
 
-    # In two cases the equation itself is faster. torch's fused kernel leaves a CPU's bfloat16 units idle, and on a GPU
-    # it makes no use of shared keys. One key head at a time, which keeps the (N, L) weights in the cache.
+    # torch's fused kernel leaves a CPU's bfloat16 units idle, so there the equation itself is over twice as fast.
+    # One key head at a time, which keeps the (N, L) weights in the cache.
     bias = torch.where(mask, 0, -torch.inf).to(q.dtype) if mask is not None and mask.dtype == torch.bool else mask
     heads = []
     for queries, keys, values in zip(q.chunk(k.shape[1], dim=1), k.unbind(1), v.unbind(1), strict=True):

@@ -33,7 +33,8 @@ from stvla import PRESETS, STVLA, Config, Inputs
 PAPER = PRESETS["paper"]
 PI05 = replace(PAPER, spatial=None, memory=None)
 INSTRUCTION = "word " * (TEXT - 1)  # and the token that begins every prompt
-STAGES = "siglip.forward vggt.encoder.forward vggt.forward spatial.forward memory.forward memory.write gemma.forward"
+STAGES = """siglip.forward vggt.encoder.forward vggt.forward spatial.forward
+memory.forward memory.write memory.make_room gemma.forward expert.sample"""
 
 
 def checkpoint(config: Config, dtype: torch.dtype = torch.float32) -> Checkpoint:
@@ -65,7 +66,7 @@ def metered(model: STVLA, read: Callable[[], float]) -> Iterator[dict[str, float
         return call
 
     with ExitStack() as stack:
-        for name, _, method in (stage.rpartition(".") for stage in [*STAGES.split(), "expert.sample"]):
+        for name, _, method in (stage.rpartition(".") for stage in STAGES.split()):
             if hasattr(model, name.partition(".")[0]):
                 part = model.get_submodule(name)
                 stack.enter_context(mock.patch.object(part, method, meter(name, getattr(part, method))))

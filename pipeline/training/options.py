@@ -62,7 +62,7 @@ class Options:
     lora: bool = False
     """Train low-rank adapters and STVLA's own parts only, which is meant to fit a GPU of 24 GB."""
     compile: bool = False
-    """For paper, on GPUs: spend a few minutes on torch.compile, and then train faster."""
+    """For paper, on GPUs: wait for torch.compile, which fuses each layer's small operations."""
     batch: int | None = None
     """Decisions per step, over all GPUs. Default: the preset's."""
     clip: int = 8
