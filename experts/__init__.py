@@ -20,9 +20,8 @@ class Expert:
     push: float  # the std of the disturbance that is added to the hand's motion...
     push_steps: int  # ...in this many steps at the end of each decision
     dawdle: float = 0  # the share of decisions in which the hand moves too little and the gripper does not switch
-    blunder: Callable[[Any], Iterator[np.ndarray]] = lambda env: iter(
-        ()
-    )  # actions to execute, unrecorded, for a decision
+    # What the hand does in this decision, if not what the expert means. The data hold only the latter.
+    blunder: Callable[[Any], Iterator[np.ndarray]] = lambda env: iter(())
     usual: tuple[str, ...] = ()  # the suites to demonstrate if no tasks are named. Default: all that it can do.
 
 

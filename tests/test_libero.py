@@ -57,6 +57,17 @@ def test_task_resets_and_steps(suite, index):
         assert env.depth.min() > 0.1 and 0.5 < np.median(env.depth) < 3
 
 
+def test_leaving_out_what_a_camera_cannot_see_changes_no_pixel(monkeypatch):
+    with closing(LIBERO.env(LIBERO.select(["libero_object"])[0])) as env:
+        env.reset(seed=0)
+        for actions in WIGGLE.reshape(3, 5, 7):
+            quick, depth = env.step(2 * actions)[0], env.depth
+            assert libero.out_of_sight(env.world.sim, libero.CAMERAS["wrist"]).sum() > 20
+            with monkeypatch.context() as patch:
+                patch.setattr(libero, "out_of_sight", lambda *_: [])
+                np.testing.assert_equal((quick, depth), (env.observe(), env.depth))
+
+
 def test_a_used_adapter_matches_a_fresh_stock_environment():
     """openpi's loop, with hard resets and a rendering at every step, gives the same episode as ours."""
     (task,) = LIBERO.select(["put_the_bowl_on_the_stove"])  # has furniture, which start states do not hold

@@ -86,6 +86,16 @@ def test_the_expert_gets_full_marks(make, name):
         assert play(env, move_bowls(env)) == (True, 1)
 
 
+def test_a_start_with_a_tilted_bowl_is_drawn_again(make):
+    with make("Swap2") as env:
+        draws, askew = [], env.askew
+        env.askew = lambda: draws.append(askew()) or draws[-1]
+        for seed in range(4):
+            env.reset(seed=seed)
+            assert not draws[-1]
+        assert any(draws)
+
+
 @pytest.mark.parametrize(
     "name", [pytest.param(t.name, marks=[pytest.mark.slow] * (t.name not in ("Bt-P", "Cs+E"))) for t in TASKS]
 )

@@ -13,9 +13,12 @@ import pytest
 from helpers import ROOT
 from stand_ins import write_mug
 
+import collect
 import envs
 from experts.mikasa import OPEN, play, toward
+from pipeline.data.demos import read_episode
 from pipeline.errors import UserError
+from pipeline.jobs import Job
 from simulators import mikasa
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("mikasa_robo_suite"), reason="see docs/benchmarks.md")
@@ -65,6 +68,18 @@ def test_trying_each_in_turn_wins_the_usual_metric_but_not_first_choice(name):
             outcomes.append((env.won, env.measures()["first_choice"], order[0] == int(env.world.oracle_info)))
     won, first_choice, lucky = zip(*outcomes, strict=True)
     assert all(won) and first_choice == lucky and 0 < sum(lucky) < 6
+
+
+def test_a_blunder_moves_the_hand_and_the_data_hold_the_right_action(tmp_path, monkeypatch):
+    def demonstration(chance):
+        monkeypatch.setattr("experts.mikasa.BLUNDERS", (chance,))
+        collect.demonstrate(env, Job(env.task, 0), "mikasa", tmp_path / "a.npz")
+        return read_episode(tmp_path / "a.npz")
+
+    with make("RememberColor5") as env:
+        right, wrong = demonstration(0), demonstration(1)
+    np.testing.assert_allclose(wrong.actions[:13], right.actions[:13], atol=1e-3)  # the cubes show at step 12
+    assert np.linalg.norm(wrong.states[4] - right.states[4]) > 0.03
 
 
 def green(observation):

@@ -67,7 +67,9 @@ def estimate(config: Config, recipe: Recipe, clip: int, adapt: bool, world: Worl
     weights = size * frozen + OVERHEAD if world.device.type == "cuda" else 0
     earlier = max(config.memory.capacity, longest * config.memory.extended) if config.memory else 0
     least, fastest = (state + weights + activations(config, decisions, earlier, size, again) for again in (True, False))
-    return Footprint(trainable, frozen, least / GIB, (fastest + size * trainable) / GIB)  # with the cast weights
+    # Among what is kept are the weights, cast for the matrix products. On a GPU, frozen ones are stored that way.
+    cast = size * (trainable if world.device.type == "cuda" else trainable + frozen)
+    return Footprint(trainable, frozen, least / GIB, (fastest + cast) / GIB)
 
 
 def check_room(footprint: Footprint, adapt: bool, world: World) -> bool:
