@@ -64,10 +64,13 @@ def compile_layers(model: STVLA, dynamic: bool | None = None) -> None:
 
     So this compiles eight layers, where compiling a whole decision would unroll 300.
     """
+    # In torch 2.11, this analysis crashes on a backward pass whose shapes vary.
+    options: dict[str, Any] = {"triton.coalesce_tiling_analysis": dynamic is False}
     for layer in model.modules():
         if isinstance(layer, LAYERS):
             patient = torch._dynamo.config.patch(recompile_limit=256)  # or torch gives up at a class's eighth shape
-            layer.forward = patient(torch.compile(layer.forward, dynamic=dynamic))  # type: ignore[method-assign]
+            compiled = torch.compile(layer.forward, dynamic=dynamic, options=options)
+            layer.forward = patient(compiled)  # type: ignore[method-assign]
 
 
 def cuda_graph(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:

@@ -52,7 +52,9 @@ def test_a_large_model_in_the_cpus_best_precision_stays_close(episodes, tmp_path
 
 def test_compiling_happens_once_and_gives_the_plain_actions(episodes, tmp_path, monkeypatch):
     graphs = []
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(1) or graph))
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=lambda graph, *_, **__: graphs.append(1) or graph)
+    )
     torch.compiler.reset()
     fused = Policy.load(tmp_path / "run", "cpu", compile=True)
     fused.act(episodes[0][0])
@@ -89,3 +91,4 @@ def test_attention_written_out_equals_the_fused_kernel(key_heads, kind):
     mask = {"none": None, "boolean": allowed, "bias": torch.randn(2, 1, 1, 7)}[kind]
     low = attention(q.bfloat16(), k.bfloat16(), v.bfloat16(), mask.bfloat16() if kind == "bias" else mask)
     assert_close(low.float(), attention(q, k, v, mask), atol=0.04, rtol=0)
+    assert attention(q[:0].bfloat16(), k[:0].bfloat16(), v[:0].bfloat16()).shape == (0, 5, 24)

@@ -55,7 +55,7 @@ def test_the_gpu_acts_like_float32_on_the_cpu(compile, large, episode, monkeypat
     assert error.mean() < 0.02 if large else error.max() < 1e-4
 
 
-@pytest.mark.parametrize("extra", [[], ["--lora"], ["--compile"]])
+@pytest.mark.parametrize("extra", [[], ["--lora"], ["--compile"], ["--no-memory"]])
 def test_training_and_resuming(extra, episode, tmp_path, monkeypatch):
     monkeypatch.setitem(stvla.PRESETS, "paper", small_paper.SMALL)
     monkeypatch.setattr(device, "LARGE_WIDTH", 0)

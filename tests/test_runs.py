@@ -194,7 +194,9 @@ def test_recomputing_and_compiling_change_nothing(tmp_path, monkeypatch, capsys)
     train.main([*arguments, "--out", "plain"])
     assert "activations kept" in capsys.readouterr().out
     monkeypatch.setattr("pipeline.training.footprint.SAFE_SHARE", 0)
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(1) or graph))
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=lambda graph, *_, **__: graphs.append(1) or graph)
+    )
     torch.compiler.reset()
     train.main([*arguments, "--compile", "--out", "tuned"])
     assert graphs and "activations recomputed" in capsys.readouterr().out
