@@ -7,8 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-FEW_QUERIES = 64
-
 
 def split_heads(x: Tensor, heads: int) -> Tensor:  # (B, N, h * d) -> (B, h, N, d)
     return x.unflatten(-1, (heads, -1)).transpose(1, 2)
@@ -20,14 +18,13 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Te
     q is (B, h, N, d). k and v are (B, h, L, d), or (B, 1, L, d) when all heads share them. Returns (B, N, h * d).
     The mask broadcasts to (B, 1, N, L). It is either boolean (True: may look) or a float that is added to the logits.
     """
-    # torch's fused kernel is slow in two cases. It leaves a CPU's bfloat16 units idle, and the expert's few queries
-    # leave most of a GPU idle. It also fails on a GPU for an empty batch, such as a clip's history when it has none.
-    slow = not q.is_cuda or (k.shape[1] == 1 and q.shape[2] <= FEW_QUERIES)
-    if q.dtype != torch.bfloat16 or (len(q) and not slow):
+    # On a GPU, torch's fused kernel fails for an empty batch, such as the history of clips that need none.
+    if len(q) and (q.is_cuda or q.dtype != torch.bfloat16):
         k, v = (x.expand(-1, q.shape[1], -1, -1) for x in (k, v))
         return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2).flatten(2)
 
-    # The equation itself. One key head at a time, which keeps the (N, L) weights in the cache.
+    # That kernel also leaves a CPU's bfloat16 units idle, so there the equation itself is over twice as fast.
+    # One key head at a time, which keeps the (N, L) weights in the cache.
     bias = torch.where(mask, 0, -torch.inf).to(q.dtype) if mask is not None and mask.dtype == torch.bool else mask
     heads = []
     for queries, keys, values in zip(q.chunk(k.shape[1], dim=1), k.unbind(1), v.unbind(1), strict=True):
